@@ -1,0 +1,19 @@
+"""Batch recommendations for sites whose users both consume and create."""
+
+from typing import TYPE_CHECKING, Any
+
+from sparkugc.errors import InputError, SparkugcError
+
+if TYPE_CHECKING:
+    from sparkugc.api import Community
+
+__all__ = ["Community", "InputError", "SparkugcError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported late, so that the numeric code works on a machine without Spark.
+    if name == "Community":
+        from sparkugc.api import Community
+
+        return Community
+    raise AttributeError(name)

@@ -1,0 +1,3 @@
+from sparkugc.cli import main
+
+raise SystemExit(main())

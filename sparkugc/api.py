@@ -1,0 +1,92 @@
+"""DataFrames in, DataFrames out, on the caller's session. The commands are built on this."""
+
+from collections.abc import Mapping
+from datetime import date as Date
+from functools import cached_property, partial
+from typing import Any, Self
+
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkugc.cluster.exchange import Cluster
+from sparkugc.cluster.session import describe_tasks
+from sparkugc.config import Settings
+from sparkugc.config_file import parse_settings, run_date
+from sparkugc.dataset.build import build_dataset
+from sparkugc.errors import InputError, suggestion
+from sparkugc.features.shared import FEATURE_TABLES, Features
+from sparkugc.lake.inputs import read_inputs
+from sparkugc.lake.model_store import StoredModel
+from sparkugc.progress import Progress
+from sparkugc.ranking.job import candidates, fallback, recommendations
+from sparkugc.recommenders import recommender_for
+from sparkugc.recommenders.base import Fitted
+
+LIST_TABLES = ("recommendations", "fallback")
+
+
+class Community:
+    """A site's log as of one date, with the tables that follow from it.
+
+    Features and the model are computed once, when a table first needs them, and are held by the
+    executors until `close`. The frames that `table` gives are valid until then.
+    """
+
+    def __init__(
+        self,
+        interactions: DataFrame | None = None,
+        items: DataFrame | None = None,
+        *,
+        settings: Mapping[str, Any] | Settings | None = None,
+        date: Date | str | None = None,
+        spark: SparkSession | None = None,
+        **other_inputs: DataFrame,
+    ) -> None:
+        self.settings = settings if isinstance(settings, Settings) else parse_settings(settings or {})
+        self.date = run_date(date, self.settings.timezone)
+        frames = {"interactions": interactions, "items": items, **other_inputs}
+        given = {name: frame for name, frame in frames.items() if frame is not None}
+        spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
+        self.progress = Progress(partial(describe_tasks, spark))
+        self._cluster = Cluster(spark, self.settings.broadcast_rows)
+        try:
+            with self.progress.stage("read"):
+                inputs = read_inputs(spark, self.settings, given)
+                self.dataset = build_dataset(self._cluster, inputs, self.settings, self.date)
+        except BaseException:
+            self.close()
+            raise
+        self.features = Features(self.dataset, self.progress)
+
+    def table(self, name: str) -> DataFrame:
+        """A table as `run` publishes it, without `run_id` and `run_date`."""
+        top_n = self.settings.recommend.top_n
+        if name in FEATURE_TABLES:
+            return self.dataset.with_ids(self.features.table(name, self.settings.naive_bayes))
+        if name == "fallback":
+            return fallback(self.dataset, candidates(self.dataset, self.features.popularity), top_n)
+        if name == "recommendations":
+            ranker = recommender_for(self.model.name).ranker(self.model, self.features, self.settings)
+            return recommendations(self.dataset, ranker, self.model.name, top_n)
+        if name not in self.model.tables:
+            known = [*LIST_TABLES, *FEATURE_TABLES, *self.model.tables]
+            raise InputError(f"{self.model.name} has no table {name!r}. {suggestion(name, known)}")
+        return self.dataset.with_ids(self.model.tables[name])
+
+    @cached_property
+    def model(self) -> Fitted:
+        return recommender_for(self.settings.model.name).fit(self.features, self.settings)
+
+    def use_model(self, stored: StoredModel) -> None:
+        """Rank with a model from the lake instead of fitting one."""
+        tables = {name: self.dataset.with_indices(frame) for name, frame in stored.tables.items()}
+        fitted = Fitted(stored.name, tables, stored.figures)
+        self.model = recommender_for(stored.name).for_later_log(fitted, self.features)
+
+    def close(self) -> None:
+        self._cluster.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,157 @@
+"""Running numeric steps as ordinary Spark stages, joined by shuffles."""
+
+from collections.abc import Callable, Iterable
+from functools import cache, partial, reduce
+from itertools import count, groupby
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import to_arrow_schema
+from pyspark.sql.types import (
+    ArrayType,
+    BooleanType,
+    DataType,
+    DoubleType,
+    FloatType,
+    IntegerType,
+    LongType,
+    StructField,
+    StructType,
+)
+
+from sparkugc.cluster.session import drop_checkpoint, task_slots
+from sparkugc.cluster.tasks import Task, read_blocks, read_rows
+from sparkugc.cluster.wire import BLOCK_SCHEMA, decode_block, encode_block, to_batches
+from sparkugc.numeric.blocks import Arrays, Block, Step
+
+RowStep = Callable[[int, Arrays], Iterable[Block]]
+TableStep = Callable[[int, Iterable[Block]], Iterable[Arrays]]
+
+COLUMN_TYPES: dict[str, DataType] = {
+    "bool": BooleanType(),
+    "int": IntegerType(),
+    "long": LongType(),
+    "float": FloatType(),
+    "double": DoubleType(),
+    "vector": ArrayType(FloatType()),
+}
+
+
+class Cluster:
+    """A session, with the intermediate results that one computation keeps in it."""
+
+    def __init__(self, spark: SparkSession, broadcast_rows: int) -> None:
+        self.spark = spark
+        self.broadcast_rows = broadcast_rows
+        self._kept: dict[int, DataFrame] = {}
+
+    @property
+    def slots(self) -> int:
+        return task_slots(self.spark)
+
+    def keep(self, frame: DataFrame) -> DataFrame:
+        """Compute now, and cut the lineage, so that many rounds do not grow the plan."""
+        kept = frame.localCheckpoint()
+        self._kept[id(kept)] = kept
+        return kept
+
+    def release(self, *frames: DataFrame) -> None:
+        for frame in frames:
+            drop_checkpoint(self._kept.pop(id(frame)))
+
+    def close(self) -> None:
+        self.release(*self._kept.values())
+
+    def lookup(self, frame: DataFrame, rows: int) -> DataFrame:
+        """The smaller side of a join, broadcast only below a fixed size."""
+        return F.broadcast(frame) if rows <= self.broadcast_rows else frame.hint("merge")
+
+
+def gather(frame: DataFrame, to: Column, parts: int, step: RowStep) -> DataFrame:
+    """Bring each part's rows into one task, as arrays in no particular order, and run the step."""
+    routed = route(frame.withColumn("to", to.cast("int")), parts)
+    return routed.mapInArrow(Task(read_rows, step, encode_block), BLOCK_SCHEMA)
+
+
+def pack(frame: DataFrame, to: Column, parts: int, kind: str) -> DataFrame:
+    """Each part's rows as one block. A part without rows has no block."""
+    return gather(frame, to, parts, partial(_as_block, kind))
+
+
+def exchange(step: Step, parts: int, *inputs: DataFrame, streamed: DataFrame | None = None) -> DataFrame:
+    """Run the step on the blocks addressed to each part.
+
+    The `streamed` blocks go to every part. They follow its own blocks in the order of their
+    senders, and are decoded one at a time, so a task never holds them all.
+    """
+    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, encode_block), BLOCK_SCHEMA)
+
+
+def tabulate(
+    step: TableStep, schema: StructType, parts: int, *inputs: DataFrame, streamed: DataFrame | None = None
+) -> DataFrame:
+    """Like `exchange`, for a step that gives the columns of a table."""
+    write = partial(to_batches, schema=to_arrow_schema(schema))
+    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, write), schema)
+
+
+def table_schema(**types: str) -> StructType:
+    """A schema from names such as `int`, built without a running session."""
+    return StructType([StructField(name, COLUMN_TYPES[kind]) for name, kind in types.items()])
+
+
+def only(blocks: DataFrame, *kinds: str) -> DataFrame:
+    return blocks.where(F.col("kind").isin(*kinds))
+
+
+def collect_blocks(blocks: DataFrame) -> list[Block]:
+    """Bring blocks to the driver. For summaries of a fixed size only."""
+    pieces = sorted(blocks.collect())
+    return [
+        decode_block(*address, bytearray().join(piece.payload for piece in same))
+        for address, same in groupby(pieces, key=lambda piece: piece[:3])
+    ]
+
+
+def route(frame: DataFrame, parts: int) -> DataFrame:
+    """One Spark partition for each value of `to`. Hashing `to` itself would leave tasks idle."""
+    keys = F.from_json(F.lit(str(_routing_keys(parts))), "array<int>")
+    return frame.repartition(parts, keys[F.col("to")])
+
+
+def _deliver(parts: int, inputs: Iterable[DataFrame], streamed: DataFrame | None) -> DataFrame:
+    frames = [frame.withColumn("streamed", F.lit(False)) for frame in inputs]
+    if streamed is not None:
+        to_all = F.explode(F.sequence(F.lit(0), F.lit(parts - 1)))
+        frames.append(streamed.withColumn("to", to_all).withColumn("streamed", F.lit(True)))
+    routed = route(reduce(DataFrame.unionByName, frames), parts)
+    return routed.sortWithinPartitions("to", "streamed", "sender", "kind", "piece")
+
+
+def _as_block(kind: str, part: int, rows: Arrays) -> list[Block]:
+    return [Block(part, kind, part, rows)]
+
+
+@cache
+def _routing_keys(parts: int) -> list[int]:
+    """For each partition, an integer that Spark hashes to it."""
+    keys: dict[int, int] = {}
+    candidates = count()
+    while len(keys) < parts:
+        key = next(candidates)
+        keys.setdefault(_spark_hash(key) % parts, key)
+    return [keys[part] for part in range(parts)]
+
+
+def _spark_hash(value: int) -> int:
+    """Murmur3 of a 32-bit integer with seed 42, as in Spark's `hash`."""
+
+    def rotate(bits: int, by: int) -> int:
+        bits %= 2**32
+        return (bits << by | bits >> (32 - by)) % 2**32
+
+    mixed = (rotate(42 ^ rotate(value * 0xCC9E2D51, 15) * 0x1B873593, 13) * 5 + 0xE6546B64) % 2**32 ^ 4
+    mixed = (mixed ^ mixed >> 16) * 0x85EBCA6B % 2**32
+    mixed = (mixed ^ mixed >> 13) * 0xC2B2AE35 % 2**32
+    mixed ^= mixed >> 16
+    return mixed - 2**32 if mixed >= 2**31 else mixed

@@ -1,0 +1,110 @@
+"""Starting Spark, and the few things that need more than its DataFrame API."""
+
+import logging
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkugc.errors import SparkugcError
+
+# The rest of the machine's memory is for the Python workers.
+JVM_SHARE_OF_MEMORY = 0.4
+
+
+def start_spark(properties: Mapping[str, str]) -> SparkSession:
+    """The caller's session under spark-submit or in a notebook; else one sized to this machine."""
+    started_bare = "PYSPARK_GATEWAY_PORT" not in os.environ and not SparkSession.getActiveSession()
+    if started_bare:
+        if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
+            raise SparkugcError("Spark needs Java 17 or 21. Install one, or set JAVA_HOME.")
+        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+        properties = {**_embedded_properties(properties.get("spark.master", "local")), **properties}
+    # PySpark logs each failed query as JSON with a stack trace, before it raises the exception.
+    for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
+        logging.getLogger(name).disabled = True
+    return SparkSession.builder.config(map=dict(properties)).getOrCreate()
+
+
+def _embedded_properties(master: str) -> dict[str, str]:
+    logging_file = Path(__file__).with_name("log4j2.properties").as_uri()
+    memory = int(psutil.virtual_memory().total * JVM_SHARE_OF_MEMORY) >> 20
+    properties = {
+        "spark.app.name": "sparkugc",
+        "spark.driver.memory": f"{max(memory, 1024)}m",
+        "spark.driver.defaultJavaOptions": f"-XX:+UseParallelGC -Dlog4j2.configurationFile={logging_file}",
+        "spark.ui.enabled": "false",
+        "spark.ui.showConsoleProgress": "false",
+        "spark.python.sql.dataFrameDebugging.enabled": "false",
+    }
+    if master.startswith("local"):
+        properties |= {
+            "spark.master": "local[*]",
+            "spark.driver.host": "127.0.0.1",
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.sql.shuffle.partitions": str(4 * (os.cpu_count() or 1)),
+            "spark.shuffle.compress": "false",
+        }
+    return properties
+
+
+@contextmanager
+def sql_settings(spark: SparkSession, wanted: Mapping[str, str]) -> Iterator[None]:
+    """Change SQL settings for a while, and leave the caller's session as it was."""
+    before = {name: spark.conf.get(name, None) for name in wanted}
+    for name, value in wanted.items():
+        spark.conf.set(name, value)
+    try:
+        yield
+    finally:
+        for name, old in before.items():
+            spark.conf.unset(name) if old is None else spark.conf.set(name, old)
+
+
+def task_slots(spark: SparkSession) -> int:
+    return max(1, spark.sparkContext.defaultParallelism // cores_per_task(spark))
+
+
+def cores_per_task(spark: SparkSession) -> int:
+    return max(1, int(float(spark.conf.get("spark.task.cpus", "1") or 1)))
+
+
+def describe_tasks(spark: SparkSession) -> str:
+    tracker = spark.sparkContext.statusTracker()
+    stages = [info for stage in tracker.getActiveStageIds() if (info := tracker.getStageInfo(stage))]
+    done, total = sum(s.numCompletedTasks for s in stages), sum(s.numTasks for s in stages)
+    return f", {done} of {total} current tasks finished" if total else ""
+
+
+def drop_checkpoint(frame: DataFrame) -> None:
+    """Free a local checkpoint now. `unpersist` does not, and the JVM's collector may take hours."""
+    plan: Any = frame._jdf.queryExecution().logical()
+    plan.rdd().unpersist(False)
+
+
+def hadoop_classes(spark: SparkSession) -> Any:
+    jvm: Any = spark._jvm
+    return jvm.org.apache.hadoop
+
+
+def rename_over(spark: SparkSession, file_system: Any, source: Any, target: Any) -> None:
+    """Replace a file in one step. Only Hadoop's FileContext can; FileSystem.rename will not overwrite."""
+    gateway: Any = spark.sparkContext._gateway
+    fs = hadoop_classes(spark).fs
+    overwrite = gateway.new_array(fs.Options.Rename, 1)
+    overwrite[0] = fs.Options.Rename.OVERWRITE
+    fs.FileContext.getFileContext(file_system.getUri(), file_system.getConf()).rename(source, target, overwrite)
+
+
+def hadoop_path(spark: SparkSession, path: str) -> tuple[Any, Any]:
+    """Hadoop's file system and path objects, with the session's credentials."""
+    session: Any = spark._jsparkSession
+    location = hadoop_classes(spark).fs.Path(path)
+    file_system = location.getFileSystem(session.sessionState().newHadoopConf())
+    return file_system, file_system.makeQualified(location)

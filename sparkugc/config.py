@@ -1,0 +1,146 @@
+"""Every setting, declared once. docs/settings.md describes them."""
+
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from sparkugc.errors import suggestion
+
+MAX_TOP_N = 10_000
+MAX_DIMENSIONS = 1024
+MAX_PARTITIONS = 4096
+
+ModelName = Literal["abcprec", "naive_bayes", "popularity"]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=1, lt=2**31)]
+Strength = Annotated[float, Field(ge=0)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, given: Any) -> Any:
+        for key in given if isinstance(given, Mapping) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(key, cls.model_fields)}")
+        return given
+
+
+class Source(Section):
+    path: Text | None = None
+    table: Text | None = None
+    query: Text | None = None
+    format: Literal["parquet", "csv", "json", "orc"] | None = None
+    options: dict[str, str | bool | int | float] = {}
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        given = [key for key in ("path", "table", "query") if getattr(self, key)]
+        if len(given) > 1:
+            raise ValueError(f"{' and '.join(given)} are both set. Keep one.")
+        return self
+
+
+class Interactions(Source):
+    user: Text = "user_id"
+    item: Text = "item_id"
+    time: Text | Literal[False] | None = None
+    time_format: Text | None = None
+
+
+class Items(Source):
+    item: Text = "item_id"
+    creator: Text = "creator_id"
+    created_at: Text | Literal[False] | None = None
+    time_format: Text | None = None
+
+
+class Input(Section):
+    interactions: Interactions = Interactions()
+    items: Items | None = None
+    preferences: Source | None = None
+
+
+class Output(Section):
+    path: Text | None = None
+    format: Literal["parquet"] = "parquet"
+
+
+class Model(Section):
+    name: ModelName = "abcprec"
+    dimensions: int = Field(64, ge=1, le=MAX_DIMENSIONS)
+    similarity: Literal["h1", "h2"] = "h2"
+
+
+class Train(Section):
+    loss: Literal["softmax", "bpr"] = "softmax"
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    own_items: bool = False
+    partitions: int | None = Field(None, ge=1, le=MAX_PARTITIONS)
+    epochs: Count | None = None
+    learning_rate: float | None = Field(None, gt=0)
+    l2: Strength | None = None
+    creator_l2: Strength | None = None
+    bridge: Strength | None = None
+    optimizer: Literal["adagrad", "adam"] = "adagrad"
+    sampling: Literal["pairs", "users"] = "pairs"
+    negatives: int | None = Field(None, ge=1, le=8192)
+    batch_size: int | None = Field(None, ge=1, le=2**18)
+    max_epochs: Count | None = None
+
+
+class NaiveBayes(Section):
+    smoothing: float = Field(0.5, ge=0, le=1)
+    shrinkage: Strength = 50
+    estimate: Literal["multinomial", "share"] = "multinomial"
+    panel: float = Field(1.0, gt=0, le=1)
+    max_history: Count = 5000
+    neighbours: int = Field(500, ge=0, lt=2**31)
+    count_repeats: bool = False
+
+
+class Recommend(Section):
+    top_n: int = Field(100, ge=1, le=MAX_TOP_N)
+    retrieval: Literal["auto", "exact"] = "auto"
+
+
+class Settings(Section):
+    seed: int = Field(0, ge=0, lt=2**31)
+    timezone: str = "UTC"
+    broadcast_rows: int = Field(1_000_000, ge=0)
+    input: Input = Input()
+    output: Output = Output()
+    model: Model = Model()
+    train: Train = Train()
+    naive_bayes: NaiveBayes = NaiveBayes()
+    recommend: Recommend = Recommend()
+    spark: dict[str, str] = {}
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"{name!r} is no time zone. Use a name such as 'Asia/Tokyo'.") from None
+        return name
+
+    @field_validator("spark", mode="before")
+    @classmethod
+    def _flat_properties(cls, given: Any) -> Any:
+        """TOML nests `sql.shuffle.partitions = 8`; Spark wants one dotted name and text."""
+        if not isinstance(given, Mapping):
+            return given
+        return {f"spark.{name.removeprefix('spark.')}": value for name, value in _flatten(given)}
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)

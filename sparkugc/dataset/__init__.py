@@ -1,0 +1,1 @@
+"""The log as of one date, with ids turned into dense indices."""

@@ -1,0 +1,72 @@
+"""What is wrong with a log, found while it is grouped: a few bad rows are counted, many fail the run."""
+
+from datetime import datetime
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.errors import InputError
+from sparkugc.progress import log
+
+# Beyond this share, bad rows are a wrong setting or a broken export, not stray records.
+MOST_BAD_SHARE = 0.2
+FAULTS = {
+    "no_user_id": "a null or blank user id. Check input.interactions.user",
+    "no_item_id": "a null or blank item id. Check input.interactions.item",
+    "no_time": "no readable time{example}. Check input.interactions.time and input.interactions.time_format",
+}
+
+
+def check_events(grouped: DataFrame, cut: datetime) -> tuple[dict[str, int], dict[str, int]]:
+    """The counts of the log, and of its dropped rows by cause."""
+    fates = dict(map(tuple, grouped.groupBy("fate").agg(F.sum("events")).collect()))
+    rows, kept, later = sum(fates.values()), fates.pop("kept", 0), fates.pop("later", 0)
+    if not rows:
+        raise InputError("input.interactions is empty: it has no rows. Check its path, table or query.")
+    for cause in sorted(fates, key=fates.__getitem__, reverse=True):
+        unreadable = grouped.select("bad_time").dropna().head() if cause == "no_time" else None
+        fault = FAULTS[cause].format(example=f", such as {unreadable[0]!r}" if unreadable else "")
+        message = f"input.interactions: {fates[cause]:,} of {rows - later:,} rows have {fault}."
+        if sum(fates.values()) > MOST_BAD_SHARE * (rows - later):
+            raise InputError(message)
+        log.warning("%s They are left out.", message)
+    if not kept:
+        raise InputError(
+            f"input.interactions is empty before {cut.isoformat()}: all {rows:,} events are later. "
+            "Choose a later --date."
+        )
+    return {"input_rows": rows, "events": kept, "later_events": later}, fates
+
+
+def check_catalogue(catalogue: DataFrame) -> dict[str, int]:
+    """The items table's dropped rows by cause."""
+    nameless = F.col("item_id").isNull()
+    disputed = ~nameless & (F.col("creator_id") != F.col("other_creator_id"))
+    found = catalogue.agg(
+        F.sum("rows").alias("rows"),
+        F.sum(F.when(nameless, F.col("rows"))).alias("nameless"),
+        F.sum(F.when(F.col("bad_time").isNotNull(), F.col("rows"))).alias("undated"),
+        F.count_if(F.col("listed") & F.col("consumed")).alias("matched"),
+        F.count_if(disputed).alias("disputed"),
+    ).collect()[0]
+    if not found.rows:
+        raise InputError("input.items is empty, so no item could be recommended. Check its path, table or query.")
+    if found.disputed:
+        row = catalogue.where(disputed).limit(1).collect()[0]
+        raise InputError(
+            f"input.items gives {found.disputed:,} item(s) two creators: {row.item_id!r} has {row.creator_id!r} "
+            f"and {row.other_creator_id!r}. Keep one creator for each item."
+        )
+    if (found.undated or 0) > MOST_BAD_SHARE * found.rows:
+        example = catalogue.select("bad_time").dropna().limit(1).collect()[0][0]
+        raise InputError(
+            f"input.items: {found.undated:,} of {found.rows:,} rows have no readable time, such as {example!r}. "
+            "Check input.items.created_at and input.items.time_format."
+        )
+    if not found.matched:
+        consumed, listed = (catalogue.where(side).limit(1).collect()[0].item_id for side in ("consumed", "listed"))
+        raise InputError(
+            f"input.items lists none of the consumed items: the log has ids such as {consumed!r}, and the items "
+            f"table such as {listed!r}. Check input.interactions.item and input.items.item."
+        )
+    return {"items_no_item_id": found.nameless} if found.nameless else {}

@@ -1,0 +1,65 @@
+"""The indexed log that every later stage reads."""
+
+from dataclasses import dataclass, field
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.cluster.exchange import Cluster
+
+INDEX_COLUMNS = frozenset({"user", "item", "given_item"})
+# Less work than this does not repay the start of a task.
+FEWEST_PAIRS_PER_TASK = 50_000
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Users and items are numbered from 0 in the order of their ids, so ties by index are ties by id."""
+
+    cluster: Cluster
+    users: DataFrame  # user, user_id, smoothing (their own λ, or null): consumers and creators
+    items: DataFrame  # item, item_id, creator (-1: none), creator_id, listed
+    pairs: DataFrame  # user, item, creator, events, held_out: one row for each distinct pair
+    user_count: int
+    item_count: int
+    pair_count: int
+    has_times: bool = False
+    # What the input held, and the rows left out by cause.
+    counts: dict[str, int] = field(default_factory=dict)
+    dropped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def useful_tasks(self) -> int:
+        """As many tasks as can run at once, or fewer for a small log."""
+        return min(self.cluster.slots, 1 + self.pair_count // FEWEST_PAIRS_PER_TASK)
+
+    def with_ids(self, frame: DataFrame) -> DataFrame:
+        """Replace the index columns, such as `user` or `given_item`, by `user_id` or `given_item_id`."""
+        columns = [f"{name}_id" if name in INDEX_COLUMNS else name for name in frame.columns]
+        for name in sorted(INDEX_COLUMNS.intersection(frame.columns)):
+            frame = frame.join(self._dictionary(name), name, "inner")
+        return frame.select(*columns)
+
+    def with_indices(self, frame: DataFrame) -> DataFrame:
+        """The reverse of `with_ids`. Rows with an id that this log does not know are left out."""
+        indices = {f"{name}_id": name for name in sorted(INDEX_COLUMNS) if f"{name}_id" in frame.columns}
+        columns = [indices.get(name, name) for name in frame.columns]
+        for key, name in indices.items():
+            dictionary = self._dictionary(name)
+            if frame.schema[key].dataType != dictionary.schema[key].dataType:
+                as_text = F.col(key).cast("string")
+                frame, dictionary = frame.withColumn(key, as_text), dictionary.withColumn(key, as_text)
+            frame = frame.join(dictionary, key, "inner")
+        return frame.select(*columns)
+
+    def per_user(self, frame: DataFrame) -> DataFrame:
+        """Mark a frame with at most one row per user as the smaller side of a join."""
+        return self.cluster.lookup(frame, self.user_count)
+
+    def per_item(self, frame: DataFrame) -> DataFrame:
+        return self.cluster.lookup(frame, self.item_count)
+
+    def _dictionary(self, name: str) -> DataFrame:
+        if name == "user":
+            return self.per_user(self.users.select("user", "user_id").toDF(name, f"{name}_id"))
+        return self.per_item(self.items.select("item", "item_id").toDF(name, f"{name}_id"))

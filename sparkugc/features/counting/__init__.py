@@ -1,0 +1,1 @@
+"""The loops that count inside a task. Nothing here imports Spark."""

@@ -1,0 +1,1 @@
+"""Reading input and publishing output: the only code that knows paths and formats."""

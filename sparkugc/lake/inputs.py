@@ -1,0 +1,116 @@
+"""The input tables under fixed column names, with ids of one type."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import DataType, NullType, StringType
+
+from sparkugc.cluster.session import sql_settings
+from sparkugc.config import Interactions, Items, Settings
+from sparkugc.errors import InputError
+from sparkugc.lake.columns import epoch_micros, id_column, require_column, time_source
+from sparkugc.lake.sources import explained, open_source
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read."""
+
+    events: DataFrame  # user_id, item_id, time, bad_time
+    items: DataFrame | None  # item_id, creator_id, time, bad_time
+    preferences: DataFrame | None  # user_id, smoothing
+    events_have_times: bool
+    items_have_times: bool
+
+
+def reading_settings(settings: Settings) -> dict[str, str]:
+    """SQL settings under which input is read."""
+    return {
+        "spark.sql.session.timeZone": settings.timezone,
+        # pandas writes nanoseconds, which Spark otherwise refuses.
+        "spark.sql.legacy.parquet.nanosAsLong": "true",
+        "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+        "spark.sql.sources.partitionColumnTypeInference.enabled": "false",
+    }
+
+
+def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, DataFrame]) -> Inputs:
+    """`given` holds the frames that a caller passes in place of sources."""
+    with sql_settings(spark, reading_settings(settings)):
+        frames = dict(given)
+        for name, source in settings.input:
+            if source and name not in frames:
+                frames[name] = open_source(spark, source, f"input.{name}")
+        with explained("input.interactions"):
+            events, events_have_times = _events(frames["interactions"], settings.input.interactions)
+        items, items_have_times = None, False
+        if "items" in frames:
+            with explained("input.items"):
+                items, items_have_times = _items(frames["items"], settings.input.items or Items())
+            events, items = _with_shared_id_types(events, items)
+        preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
+    return Inputs(events, items, preferences, events_have_times, items_have_times)
+
+
+def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:
+    setting = "input.interactions"
+    user = id_column(frame, names.user, f"{setting}.user")
+    item = id_column(frame, names.item, f"{setting}.item")
+    if names.user.lower() == names.item.lower():
+        raise InputError(f"{setting}.user and {setting}.item both name column {names.user!r}.")
+    time = time_source(frame, names.time, "timestamp", f"{setting}.time", [names.user, names.item])
+    times = _times(frame, time, names.time_format, f"{setting}.time")
+    return frame.select(user.alias("user_id"), item.alias("item_id"), *times), time is not None
+
+
+def _items(frame: DataFrame, names: Items) -> tuple[DataFrame, bool]:
+    setting = "input.items"
+    item = id_column(frame, names.item, f"{setting}.item")
+    creator = id_column(frame, names.creator, f"{setting}.creator")
+    time = time_source(frame, names.created_at, "created_at", f"{setting}.created_at", [names.item, names.creator])
+    times = _times(frame, time, names.time_format, f"{setting}.created_at")
+    return frame.select(item.alias("item_id"), creator.alias("creator_id"), *times), time is not None
+
+
+def _times(frame: DataFrame, source: Column | None, time_format: str | None, setting: str) -> list[Column]:
+    if source is None:
+        return [F.lit(None).cast("long").alias("time"), F.lit(None).cast("string").alias("bad_time")]
+    time = epoch_micros(frame, source, time_format, setting)
+    return [time.alias("time"), F.when(time.isNull(), source.cast("string")).alias("bad_time")]
+
+
+def _preferences(frame: DataFrame) -> DataFrame:
+    setting = "input.preferences"
+    with explained(setting):
+        chosen = frame.select(
+            id_column(frame, "user_id", setting).cast("string").alias("user_id"),
+            require_column(frame, "smoothing", setting).cast("string").alias("text"),
+        ).where("user_id IS NOT NULL AND trim(text) != ''")
+        chosen = chosen.withColumn("smoothing", F.expr("try_cast(text AS double)"))
+        by_user = chosen.groupBy("user_id").agg(
+            F.min("smoothing").alias("smoothing"),
+            F.max("smoothing").alias("highest"),
+            F.max(F.expr("CASE WHEN smoothing BETWEEN 0 AND 1 THEN NULL ELSE text END")).alias("wrong"),
+        )
+        fault = by_user.where("wrong IS NOT NULL OR smoothing != highest").head()
+    if fault:
+        found = repr(fault.wrong) if fault.wrong else f"both {fault.smoothing} and {fault.highest}"
+        raise InputError(
+            f"{setting}: user {fault.user_id!r} has smoothing {found}. Give each user one number from 0 to 1."
+        )
+    return by_user.select("user_id", "smoothing")
+
+
+def _with_shared_id_types(events: DataFrame, items: DataFrame) -> tuple[DataFrame, DataFrame]:
+    def shared(first: DataType, second: DataType) -> DataType:
+        return first if first == second or second == NullType() else StringType()
+
+    user = shared(events.schema["user_id"].dataType, items.schema["creator_id"].dataType)
+    item = shared(events.schema["item_id"].dataType, items.schema["item_id"].dataType)
+    item_id = {"item_id": F.col("item_id").cast(item)}
+    return (
+        events.withColumns({"user_id": F.col("user_id").cast(user), **item_id}),
+        items.withColumns({"creator_id": F.col("creator_id").cast(user), **item_id}),
+    )

@@ -1,0 +1,33 @@
+"""The names that the output folder is made of, and keeping the input clear of them."""
+
+from pathlib import Path, PurePosixPath
+
+from pyspark.sql import SparkSession
+
+from sparkugc.cluster.session import hadoop_path
+from sparkugc.config import Settings
+from sparkugc.errors import InputError
+from sparkugc.lake.sources import explained
+
+TABLES = (
+    "recommendations", "fallback", "popularity", "coverage", "role_similarity", "cooccurrence",
+    "user_vectors", "item_vectors", "runs",
+)  # fmt: skip
+
+
+def check_output_apart(spark: SparkSession, settings: Settings) -> None:
+    def resolved(path: str, setting: str) -> PurePosixPath:
+        with explained(setting):
+            uri = hadoop_path(spark, path)[1].toUri()
+        place = Path(uri.getPath()).resolve() if uri.getScheme() == "file" else uri.getPath()
+        return PurePosixPath(f"/{uri.getScheme()}:{uri.getAuthority()}{place}")
+
+    output = resolved(str(settings.output.path), "output.path")
+    for name, source in settings.input:
+        if source and source.path:
+            given = resolved(source.path, f"input.{name}.path")
+            if output.is_relative_to(given) or any(given.is_relative_to(output / own) for own in (*TABLES, "_staging")):
+                raise InputError(
+                    f"output.path ({settings.output.path}) overlaps input.{name}.path ({source.path}). "
+                    "Give the output a folder of its own."
+                )

@@ -1,0 +1,218 @@
+"""The output folder: on this machine's file system, or wherever Hadoop reaches."""
+
+import fcntl
+import os
+import re
+import shutil
+import threading
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+from typing import Any
+
+from pyspark.sql import DataFrame, SparkSession
+
+from sparkugc.cluster.session import hadoop_classes, hadoop_path, rename_over
+from sparkugc.errors import InputError, OutputBusyError
+from sparkugc.lake.sources import explained
+
+OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
+LEASE_SECONDS = 60
+
+
+class Storage(ABC):
+    """Names are relative to the output folder."""
+
+    renames_folders = True
+
+    def __init__(self, spark: SparkSession, root: str) -> None:
+        self.spark, self.root = spark, root
+
+    def url(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def read_table(self, name: str) -> DataFrame:
+        # Spark takes a path as a pattern.
+        return self.spark.read.parquet(re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name)))
+
+    def write_table(self, frame: DataFrame, name: str) -> None:
+        frame.write.parquet(self.url(name), mode="errorifexists")
+
+    def copy_table(self, source: str, target: str) -> None:
+        self.write_table(self.read_table(source), target)
+
+    def busy(self) -> OutputBusyError:
+        return OutputBusyError(f"Another run is writing to {self.root}. Wait for it to end, or stop it.")
+
+    @abstractmethod
+    def exists(self, name: str) -> bool: ...
+
+    @abstractmethod
+    def children(self, name: str) -> list[str]: ...
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def write(self, name: str, content: bytes) -> None:
+        """A reader sees the old content or the new, never a part."""
+
+    @abstractmethod
+    def rename(self, source: str, target: str) -> None: ...
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """A file or a whole folder, if it is there."""
+
+    @abstractmethod
+    def lock(self) -> AbstractContextManager[None]:
+        """Refuses at once if another run has the output. A killed run's lock does not last."""
+
+
+def open_storage(spark: SparkSession, path: str) -> Storage:
+    with explained("output.path"):
+        file_system, root = hadoop_path(spark, path)
+    if root.toUri().getScheme() == "file":
+        return LocalStorage(spark, root.toString(), Path(root.toUri().getPath()))
+    return HadoopStorage(spark, root, file_system)
+
+
+class LocalStorage(Storage):
+    def __init__(self, spark: SparkSession, root: str, folder: Path) -> None:
+        super().__init__(spark, root)
+        self.folder = folder
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir():
+            raise InputError(f"output.path: {existing} is a file. Name a folder.")
+
+    def exists(self, name: str) -> bool:
+        return (self.folder / name).exists()
+
+    def children(self, name: str) -> list[str]:
+        return sorted(os.listdir(self.folder / name)) if self.exists(name) else []
+
+    def read(self, name: str) -> bytes:
+        return (self.folder / name).read_bytes()
+
+    def write(self, name: str, content: bytes) -> None:
+        draft = self._with_parent(_draft_name(name))
+        with draft.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(self.folder / name)
+
+    def rename(self, source: str, target: str) -> None:
+        (self.folder / source).rename(self._with_parent(target))
+
+    def delete(self, name: str) -> None:
+        path = self.folder / name
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+    def copy_table(self, source: str, target: str) -> None:
+        """Hard links take no space. Mounted buckets and some network file systems have none."""
+
+        def link(existing: str, new: str) -> None:
+            try:
+                os.link(existing, new)
+            except OSError:
+                shutil.copyfile(existing, new)
+
+        shutil.copytree(self.folder / source, self.folder / target, copy_function=link)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            file = (self.folder / "_lock").open("a")
+        except OSError as error:
+            raise InputError(f"output.path: cannot write to {self.folder}: {error.strerror}.") from None
+        with file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise self.busy() from None
+            yield
+
+    def _with_parent(self, name: str) -> Path:
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        return self.folder / name
+
+
+class HadoopStorage(Storage):
+    def __init__(self, spark: SparkSession, root: Any, file_system: Any) -> None:
+        super().__init__(spark, root.toString().rstrip("/"))
+        self._files, self._hadoop = file_system, hadoop_classes(spark)
+        self.renames_folders = root.toUri().getScheme() not in OBJECT_STORES
+
+    def exists(self, name: str) -> bool:
+        return bool(self._files.exists(self._path(name)))
+
+    def children(self, name: str) -> list[str]:
+        found = self._files.listStatus(self._path(name)) if self.exists(name) else []
+        return sorted(status.getPath().getName() for status in found)
+
+    def read(self, name: str) -> bytes:
+        stream = self._files.open(self._path(name))
+        try:
+            return bytes(self._hadoop.io.IOUtils.readFullyToByteArray(stream))
+        finally:
+            stream.close()
+
+    def write(self, name: str, content: bytes) -> None:
+        # An object appears whole when it is closed; a file must be renamed into place.
+        draft = _draft_name(name) if self.renames_folders else name
+        stream = self._files.create(self._path(draft), True)
+        stream.write(content)
+        stream.close()
+        if draft != name:
+            rename_over(self.spark, self._files, self._path(draft), self._path(name))
+
+    def rename(self, source: str, target: str) -> None:
+        self._files.mkdirs(self._path(target).getParent())
+        if not self._files.rename(self._path(source), self._path(target)):
+            raise OSError(f"Could not rename {self.url(source)} to {self.url(target)}.")
+
+    def delete(self, name: str) -> None:
+        self._files.delete(self._path(name), True)
+
+    @contextmanager
+    def lock(self) -> Iterator[None]:
+        """Each run writes a lease of its own and then looks for others, so two never both pass."""
+        lease = f"_leases/{uuid.uuid4().hex}"
+        finished = threading.Event()
+
+        def renew() -> None:
+            while not finished.wait(LEASE_SECONDS / 6):
+                self.write(lease, b"")
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        self.write(lease, b"")
+        renewer.start()
+        try:
+            # The store's own clock, so that two machines need not agree on the time.
+            renewed = {
+                f"_leases/{status.getPath().getName()}": status.getModificationTime() / 1000
+                for status in self._files.listStatus(self._path("_leases"))
+            }
+            now = renewed.pop(lease)
+            for other, last in renewed.items():
+                if now - last < LEASE_SECONDS:
+                    raise self.busy()
+                self.delete(other)
+            yield
+        finally:
+            finished.set()
+            renewer.join()
+            self.delete(lease)
+
+    def _path(self, name: str) -> Any:
+        return self._hadoop.fs.Path(self.url(name))
+
+
+def _draft_name(name: str) -> str:
+    """Readers of a table pass over names that start with a dot."""
+    folder, slash, file = name.rpartition("/")
+    return f"{folder}{slash}.{file}.draft"

@@ -1,0 +1,1 @@
+"""What a score is. Numeric code only: nothing here imports Spark."""

@@ -1,0 +1,1 @@
+"""Array helpers that every stage's tasks share. Nothing here imports Spark."""

@@ -1,0 +1,49 @@
+"""Blocks: the bundles of arrays that tasks send to each other.
+
+Users and items are dense indices. Of `n` parts, index `i` belongs to part `i % n`, at place
+`i // n`. Striding spreads ids that sort together, such as the oldest accounts, over all parts.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array: TypeAlias = NDArray[Any]
+Arrays: TypeAlias = dict[str, Array]
+
+NO_CREATOR = -1
+
+
+@dataclass(frozen=True)
+class Block:
+    """Named arrays, addressed to one part of the next stage."""
+
+    to: int
+    kind: str
+    sender: int
+    arrays: Arrays = field(repr=False)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.arrays[name]
+
+
+Step: TypeAlias = Callable[[int, Iterable[Block]], Iterable[Block]]
+
+
+def of_kind(blocks: Iterable[Block], kind: str) -> list[Block]:
+    """The blocks of one kind by sender, so that sums do not depend on the order of arrival."""
+    return sorted((block for block in blocks if block.kind == kind), key=lambda b: b.sender)
+
+
+def part_size(total: int, part: int, parts: int) -> int:
+    return len(range(part, total, parts))
+
+
+def split_by_part(indices: Array, parts: int) -> Iterator[tuple[int, Array]]:
+    """Each part, with the positions in `indices` that belong to it."""
+    owners = indices % parts
+    order = np.argsort(owners, kind="stable")
+    return enumerate(np.split(order, np.cumsum(np.bincount(owners, minlength=parts))[:-1]))

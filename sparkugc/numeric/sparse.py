@@ -1,0 +1,57 @@
+"""Compressed rows: row `r` holds `values[starts[r]:starts[r + 1]]`."""
+
+import numpy as np
+
+from sparkugc.numeric.blocks import Array
+from sparkugc.numeric.compiled import compiled
+
+
+def row_starts(rows: Array, row_count: int) -> Array:
+    """Where each row begins once the entries are sorted by row."""
+    starts = np.zeros(row_count + 1, np.int64)
+    np.cumsum(np.bincount(rows, minlength=row_count), out=starts[1:])
+    return starts
+
+
+def pair_order(rows: Array, columns: Array) -> Array:
+    """The order by row and then column, which no longer depends on the order of the input."""
+    return np.argsort(rows.astype(np.int64) << 32 | columns)
+
+
+def compress(rows: Array, columns: Array, row_count: int) -> tuple[Array, Array]:
+    """Starts and sorted columns of each row."""
+    keys = np.sort(rows.astype(np.int64) << 32 | columns)
+    return row_starts(rows, row_count), keys.astype(np.int32)
+
+
+def expand(starts: Array) -> Array:
+    """The row of each entry."""
+    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+
+
+def find(sorted_keys: Array, wanted: Array) -> Array:
+    """The position of each wanted key, or -1."""
+    if not len(sorted_keys):
+        return np.full(len(wanted), -1, np.int32)
+    places = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
+    return np.where(sorted_keys[places] == wanted, places, -1).astype(np.int32)
+
+
+@compiled
+def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
+    """Whether a sorted row holds the value."""
+    low, high = starts[row], starts[row + 1]
+    while low < high:
+        middle = (low + high) >> 1
+        if values[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return bool(low < starts[row + 1] and values[low] == value)
+
+
+def group_by_key(keys: Array, values: Array) -> tuple[Array, Array, Array]:
+    """Compressed rows for only the keys that occur: those keys, their starts and their sorted values."""
+    packed = np.sort(keys.astype(np.int64) << 32 | values)
+    starts = np.flatnonzero(np.diff(packed >> 32, prepend=-1, append=2**31))
+    return (packed[starts[:-1]] >> 32).astype(np.int32), starts, packed.astype(np.int32)

@@ -1,0 +1,111 @@
+"""The commands that publish, and the order of their stages."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from datetime import UTC, date, datetime
+
+from pyspark.sql import SparkSession
+
+from sparkugc.api import LIST_TABLES, Community
+from sparkugc.config import Settings
+from sparkugc.config_file import settings_json
+from sparkugc.dataset.build import start_of
+from sparkugc.errors import InputError
+from sparkugc.features.shared import FEATURE_TABLES
+from sparkugc.lake.layout import TABLES, check_output_apart
+from sparkugc.lake.manifest import Entry, Manifest
+from sparkugc.lake.model_store import StoredModel, load_model, store_model
+from sparkugc.lake.publication import Publication, publishing
+from sparkugc.lake.runs import RunRecord
+from sparkugc.lake.storage import open_storage
+from sparkugc.progress import log
+from sparkugc.recommenders import recommender_for
+
+
+@dataclass(frozen=True)
+class Run:
+    community: Community
+    publication: Publication
+    record: RunRecord
+
+    def publish(self, tables: Iterable[str]) -> None:
+        for table in tables:
+            frame = self.community.table(table)
+            # Scoring is lazy: it happens while its table is written.
+            with self.community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
+                self.publication.add(table, frame)
+
+
+def run(spark: SparkSession, settings: Settings, day: date) -> None:
+    with started("run", spark, settings, day) as this:
+        _train(this)
+        this.publish(LIST_TABLES)
+
+
+def features(spark: SparkSession, settings: Settings, day: date) -> None:
+    with started("features", spark, settings, day) as this:
+        this.publish(FEATURE_TABLES)
+
+
+def train(spark: SparkSession, settings: Settings, day: date) -> None:
+    with started("train", spark, settings, day) as this:
+        _train(this)
+
+
+def recommend(spark: SparkSession, settings: Settings, day: date) -> None:
+    storage = open_storage(spark, str(settings.output.path))
+    origin = Manifest.read(storage).model_up_to(day.isoformat())
+    if origin is None:
+        raise InputError(f"output.path: {storage.root} has no model up to {day}. Start with `train` or `run`.")
+    stored = load_model(storage, origin)
+    log.info("Using the %s model of %s, from run %s.", stored.name, origin.run_date, origin.run_id)
+    with started("recommend", spark, settings, day) as this:
+        this.record.model, this.record.starting_model = stored.name, origin.run_id
+        this.community.use_model(stored)
+        this.publish(LIST_TABLES)
+
+
+@contextmanager
+def started(command: str, spark: SparkSession, settings: Settings, day: date) -> Iterator[Run]:
+    """Read and check the input, take the output, and publish what the block adds."""
+    now = datetime.now(UTC)
+    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
+    storage = open_storage(spark, str(settings.output.path))
+    check_output_apart(spark, settings)
+    with ExitStack() as stack:
+        # Locking writes to the output, so a new one is locked only once the input has proved sound.
+        in_use = Manifest.read(storage).current is not None
+        if in_use:
+            stack.enter_context(storage.lock())
+        community = stack.enter_context(Community(settings=settings, date=day, spark=spark))
+        if not in_use:
+            stack.enter_context(storage.lock())
+        dataset = community.dataset
+        log.info(
+            "%s: %s users, %s items, %s pairs.",
+            day,
+            *(f"{dataset.counts[name]:,}" for name in ("users", "items", "pairs")),
+        )
+        record = RunRecord(
+            started_at=now,
+            events_before=start_of(day, settings.timezone) if dataset.has_times else None,
+            settings=settings_json(settings),
+            counts=dataset.counts,
+            dropped=dataset.dropped,
+            stage_seconds=community.progress.seconds,
+        )
+        yield Run(community, stack.enter_context(publishing(storage, entry, record)), record)
+    log.info("Published run %s for %s in %s.", entry.run_id, day, storage.root)
+
+
+def _train(this: Run) -> None:
+    community = this.community
+    this.record.model = community.settings.model.name
+    used = recommender_for(this.record.model).features_used(community.settings)
+    model = community.model
+    this.record.chosen, this.record.validation = model.course.chosen, model.course.validation
+    this.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
+    tables = {table: community.table(table) for table in model.tables}
+    store_model(this.publication, StoredModel(model.name, tables, model.figures))

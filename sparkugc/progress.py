@@ -1,0 +1,35 @@
+"""Stage times, and word of long stages while they run."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger("sparkugc")
+
+HEARTBEAT_SECONDS = 15
+
+
+class Progress:
+    def __init__(self, describe_tasks: Callable[[], str]) -> None:
+        self.seconds: dict[str, float] = {}
+        self._describe_tasks = describe_tasks
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        start = time.perf_counter()
+        finished = threading.Event()
+
+        def beat() -> None:
+            while not finished.wait(HEARTBEAT_SECONDS):
+                log.info("%s: %.0f s so far%s", name, time.perf_counter() - start, self._describe_tasks())
+
+        threading.Thread(target=beat, daemon=True).start()
+        try:
+            yield
+        finally:
+            finished.set()
+        elapsed = time.perf_counter() - start
+        self.seconds[name] = self.seconds.get(name, 0) + elapsed
+        log.info("%s: done in %.1f s", name, elapsed)

@@ -1,0 +1,1 @@
+"""Exact top N under the rules of eligibility. Only `job` imports Spark."""

@@ -1,0 +1,129 @@
+"""Top N under Naive Bayes: ln P(i) + Σ_j n_uj ln(1 + λ / (1 - λ) · Q(j|i) / P(j))."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from sparkugc.numeric.blocks import Array, Arrays, Block
+from sparkugc.numeric.compiled import compiled
+from sparkugc.numeric.sparse import find, pair_order
+from sparkugc.ranking.lists import Lists, offer, score_key
+from sparkugc.ranking.scan import Audience
+
+# At λ = 1 the odds are infinite.
+HIGHEST_SMOOTHING = 1 - 1e-6
+
+
+def index_lifts(block: int, pairs: Arrays) -> Iterator[Block]:
+    """For each history item j, the block's candidates i with their lift Q(j|i) / P(j)."""
+    order = pair_order(pairs["item"], pairs["given_item"])
+    items, firsts = np.unique(pairs["item"][order], return_index=True)
+    candidates, candidate = np.unique(pairs["given_item"][order], return_inverse=True)
+    arrays = {
+        "items": items,
+        "starts": np.append(firsts, len(order)),
+        "candidates": candidates,
+        "candidate": candidate.astype(np.int32),
+        "lift": pairs["lift"][order],
+    }
+    yield Block(block, "lifts", block, arrays)
+
+
+@dataclass(frozen=True)
+class NaiveBayesScorer:
+    smoothing: float
+    count_repeats: bool
+
+    def offer(self, lists: Lists, audience: Audience, items: Arrays, extra: dict[str, Block]) -> None:
+        order = np.lexsort((items["item"], -items["prior"]))
+        ids, creators, priors = (items[name][order] for name in ("item", "creator", "prior"))
+        evidence = self.evidence(audience, ids, extra)
+        _scan(lists, audience.personal, evidence, ids, creators, priors)
+
+    def evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
+        none = np.empty(0, np.int32)
+        empty = {
+            "items": none,
+            "starts": np.zeros(1, np.int64),
+            "candidates": none,
+            "candidate": none,
+            "lift": np.empty(0, np.float32),
+        }
+        lifts = extra["lifts"].arrays if "lifts" in extra else empty
+        by_id = np.argsort(ids)
+        found = find(ids[by_id], lifts["candidates"])
+        # A candidate that is not in the block, being unlisted, adds to a spare last place.
+        place = np.where(found >= 0, by_id[found], len(ids)).astype(np.int32)
+        events = audience.history["events"]
+        return Evidence(
+            audience.history_starts,
+            find(lifts["items"], audience.history["item"]),
+            events.astype(np.float64) if self.count_repeats else np.ones(len(events)),
+            _odds(audience.users["smoothing"]),
+            float(_odds(np.array(self.smoothing))),
+            lifts["starts"],
+            place[lifts["candidate"]],
+            lifts["lift"],
+            np.log1p(_odds(np.array(self.smoothing)).astype(np.float32) * lifts["lift"]),
+        )
+
+
+class Evidence(NamedTuple):
+    history_starts: Array
+    history: Array  # each history item's row of lifts, or -1
+    repeats: Array
+    odds: Array  # each user's λ / (1 - λ)
+    usual_odds: float
+    starts: Array
+    candidates: Array
+    lifts: Array
+    usual_terms: Array  # the logarithm under the usual λ, worked out once
+
+
+def _odds(smoothing: Array) -> Array:
+    clamped = np.minimum(smoothing, HIGHEST_SMOOTHING)
+    return clamped / (1 - clamped)
+
+
+@compiled
+def add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
+    """Add one user's terms to `sums`, all zero before. Lists the places that rose in `met`."""
+    count = 0
+    odds = evidence.odds[row]
+    if odds == 0:
+        return 0
+    for entry in range(evidence.history_starts[row], evidence.history_starts[row + 1]):
+        item = evidence.history[entry]
+        if item < 0:
+            continue
+        for pair in range(evidence.starts[item], evidence.starts[item + 1]):
+            candidate = evidence.candidates[pair]
+            term = evidence.usual_terms[pair] if odds == evidence.usual_odds else np.log1p(odds * evidence.lifts[pair])
+            met[count] = candidate
+            count += (sums[candidate] == 0) & (term > 0)
+            sums[candidate] += evidence.repeats[entry] * term
+    return count
+
+
+@compiled
+def _scan(lists: Lists, rows: Array, evidence: Evidence, items: Array, creators: Array, priors: Array) -> None:
+    sums = np.zeros(len(items) + 1)
+    met = np.empty(len(items) + 2, np.int32)
+    for row in rows:
+        count = add_evidence(evidence, row, sums, met)
+        for place in met[:count]:
+            if place < len(items):
+                key = score_key(priors[place] + sums[place], items[place])
+                if key > lists.heaps[row, 0]:
+                    offer(lists, row, key, items[place], creators[place])
+        # The other items compete on P(i) alone, and come in its order.
+        for place in range(len(items)):
+            key = score_key(priors[place], items[place])
+            if key <= lists.heaps[row, 0]:
+                break
+            if sums[place] == 0:
+                offer(lists, row, key, items[place], creators[place])
+        for place in met[:count]:
+            sums[place] = 0

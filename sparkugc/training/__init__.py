@@ -1,0 +1,1 @@
+"""Fitting one factor model across partitions. Only `job` imports Spark."""

@@ -1,0 +1,109 @@
+"""An owner's half of a round: merge the partitions' copies of its rows, and hand them out again.
+
+Of n partitions, owner `i % n` has item i, and both vectors of user i.
+"""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparkugc.models.factors import Side, Table
+from sparkugc.numeric.blocks import Array, Arrays, Block, of_kind, part_size
+from sparkugc.training.bridge import apply_bridge
+from sparkugc.training.optimizers import OPTIMIZERS
+from sparkugc.training.plan import Plan
+from sparkugc.training.rows import for_transport
+from sparkugc.training.shard import SIDES
+
+START_NOISE = 0.05
+# A row that only held-out pairs touch still has to come through the average.
+LEAST_WEIGHT = 1e-3
+
+
+def start_rows(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    blocks = list(inbox)
+    requests = of_kind(blocks, "request")
+    touches = _total_touches(plan, part, requests)
+    rng = np.random.default_rng([plan.seed, part])
+    optimizer = OPTIMIZERS[plan.optimizer](plan.learning_rate)
+    state = {}
+    for name, table in plan.model.tables().items():
+        state[name] = blank_rows(table, touches[table.side][0])
+        if table.start == "noise":
+            state[name] += START_NOISE * torch.from_numpy(rng.standard_normal(state[name].shape, np.float32))
+        state[f"{name}.memory"] = torch.zeros(len(state[name]), optimizer.memory_width(table.width))
+    yield from _hand_out(plan, part, state, touches, requests)
+    active = {f"active_{side}s": np.array(np.count_nonzero(touches[side][0])) for side in SIDES}
+    held_out = np.array(np.diff(touches["model"], axis=0).sum())
+    yield _report(part, of_kind(blocks, "loyalty"), active | {"held_out": held_out})
+
+
+def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    """Average each row's copies, weighted by how often each partition touched it.
+
+    The optimizer's memory is averaged too. Summing the changes instead overshoots on popular rows.
+    """
+    blocks = list(inbox)
+    requests, trained = of_kind(blocks, "request"), of_kind(blocks, "trained")
+    if len(trained) < len(requests):
+        # A partition could not train, and its report says why.
+        yield _report(part, of_kind(blocks, "report"), {})
+        return
+    touches = _total_touches(plan, part, requests)
+    state = {}
+    for name, table in plan.model.tables().items():
+        places = [request[f"{table.side}.places"].astype(np.int64) for request in requests]
+        weights = [request[f"{table.side}.counts"][int(with_held_out)] + LEAST_WEIGHT for request in requests]
+        total = np.bincount(np.concatenate(places), np.concatenate(weights), touches[table.side].shape[1])
+        shares = [
+            torch.from_numpy(weight / total[at]).float()[:, None] for at, weight in zip(places, weights, strict=True)
+        ]
+        for label in (name, f"{name}.memory"):
+            state[label] = torch.zeros(len(total), trained[0][label].shape[1])
+            for copy, at, share in zip(trained, places, shares, strict=True):
+                state[label].index_add_(0, torch.from_numpy(at), torch.from_numpy(copy[label]) * share)
+        unheld = torch.from_numpy(np.flatnonzero(total == 0))
+        state[name][unheld] = blank_rows(table, np.zeros(len(unheld)))
+    for similarity in of_kind(blocks, "similarity"):
+        sim = np.zeros(touches["consumer"].shape[1], np.float32)
+        sim[similarity["user"] // plan.partitions] = similarity["sim"]
+        apply_bridge(plan, state, sim, *(touches[side][int(with_held_out)] for side in ("consumer", "creator")))
+    yield from _hand_out(plan, part, state, touches, of_kind(blocks, hand_to))
+    finite = all(bool(table.sum().isfinite()) for table in state.values())
+    yield _report(part, of_kind(blocks, "report"), {"not_finite": np.array(not finite)})
+
+
+def blank_rows(table: Table, touches: Array) -> Tensor:
+    if table.start == "popularity":
+        # Starting from the logarithm of popularity leaves the vectors free to learn taste.
+        return torch.from_numpy(np.log(touches + 0.5)).float()[:, None]
+    return torch.zeros(len(touches), table.width)
+
+
+def _report(part: int, from_partition: list[Block], own: Arrays) -> Block:
+    """The owner's figures for the driver, with those of the partition of the same number."""
+    return Block(part, "report", part, own | (from_partition[0].arrays if from_partition else {}))
+
+
+def _total_touches(plan: Plan, part: int, requests: list[Block]) -> dict[Side, Array]:
+    totals = {side: np.zeros((2, part_size(plan.size(side), part, plan.partitions)), np.int64) for side in SIDES}
+    for request in requests:
+        for side in SIDES:
+            totals[side][:, request[f"{side}.places"]] += request[f"{side}.counts"]
+    return totals
+
+
+def _hand_out(
+    plan: Plan, part: int, state: dict[str, Tensor], touches: dict[Side, Array], requests: list[Block]
+) -> Iterator[Block]:
+    outgoing: dict[str, tuple[Side, Array]] = {
+        f"{side}.touches": (side, touches[side].T.astype(np.float32)) for side in ("consumer", "item")
+    }
+    for name, table in plan.model.tables().items():
+        outgoing[name] = table.side, for_transport(state[name])
+        outgoing[f"{name}.memory"] = table.side, state[f"{name}.memory"].numpy()
+    for request in requests:
+        rows = {label: array.take(request[f"{side}.places"], axis=0) for label, (side, array) in outgoing.items()}
+        yield Block(request.sender, "rows", part, rows)

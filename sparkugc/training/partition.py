@@ -1,0 +1,46 @@
+"""A partition's half of a round: take rows from their owners, train for an epoch, and send them back."""
+
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+import torch
+
+from sparkugc.numeric.blocks import Arrays, Block, of_kind
+from sparkugc.numeric.sparse import expand
+from sparkugc.training.learner import Learner
+from sparkugc.training.losses import AT_CHANCE
+from sparkugc.training.plan import Plan
+from sparkugc.training.rows import HeldRows, choose_device
+from sparkugc.training.sampling import Sampler
+from sparkugc.training.validation import estimated_ranks, validation_sums
+
+
+def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    """Also reports how the rows, as they arrived, rank the held-out pairs."""
+    blocks = list(inbox)
+    (shard,) = of_kind(blocks, "shard")
+    if plan.device == "cuda" and not torch.cuda.is_available():
+        yield Block(part, "report", part, {"without_gpu": np.array(1)})
+        return
+    held = HeldRows(plan, shard, of_kind(blocks, "rows"), choose_device(plan.device))
+    user, item, held_out = expand(shard["starts"]), shard["item"], shard["held_out"]
+    used = ~held_out | with_held_out
+    popularity = held.assemble("item.touches", "item").numpy()[:-1, int(with_held_out)]
+    # A partition holds only the items that its users consumed. Giving it the same share of an
+    # item's weight as a negative as it has of its consumers keeps the sum over partitions uniform.
+    mass = plan.partitions * np.bincount(item[used], minlength=len(popularity)) / np.maximum(popularity, 1)
+
+    report: Arrays = {}
+    if not used.all():
+        report = validation_sums(estimated_ranks(held, user, item, held_out, mass, popularity), plan.items)
+    learner = Learner(held)
+    loss, positives = torch.zeros((), dtype=torch.float64, device=held.device), 0
+    if used.any():
+        sampler = Sampler(plan, user[used], item[used], held.counts["consumer"], mass)
+        for batch in sampler.epoch(np.random.default_rng([plan.seed, epoch, part])):
+            loss += learner.step(batch)
+            positives += len(batch.positives)
+    report |= {"loss": np.array(loss.item()), "positives": np.array(positives)}
+    report["loss_at_chance"] = np.array(positives * AT_CHANCE[plan.loss])
+    yield Block(part, "report", part, report)
+    yield from held.send_back(part, learner.memories)

@@ -1,0 +1,38 @@
+"""Everything that a training task must know besides its arrays."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from sparkugc.models.factors import FactorModel, Side
+
+
+@dataclass(frozen=True)
+class Plan:
+    model: FactorModel
+    users: int
+    items: int
+    pairs: int
+    partitions: int
+    seed: int = 0
+    device: str = "auto"
+    loss: Literal["softmax", "bpr"] = "softmax"
+    optimizer: Literal["adagrad", "adam"] = "adagrad"
+    sampling: Literal["pairs", "users"] = "pairs"
+    negatives: int = 512
+    batch_size: int = 2048
+    learning_rate: float = 0.1
+    l2: float = 0.09
+    # None: from how loyal users are to creators.
+    creator_l2: float | None = None
+    bridge: float = 0.1
+    # None: until validation stops improving, or `max_epochs`.
+    epochs: int | None = None
+    max_epochs: int = 60
+
+    def size(self, side: Side) -> int:
+        return {"consumer": self.users, "creator": self.users, "item": self.items, "model": 1}[side]
+
+    def penalty(self, side: Side) -> float:
+        # Where a creator row is also the user's query, it is a user vector like any other.
+        is_creator_only = side == "creator" and not self.model.query_reads_creator_row
+        return (self.creator_l2 or 0.0) if is_creator_only else self.l2

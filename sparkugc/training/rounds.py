@@ -1,0 +1,184 @@
+"""The rounds that make one model of many partitions, and when to stop them.
+
+The same loop drives Spark stages, or runs in memory: inside the one task of a single partition,
+or on a machine without Spark.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from typing import Any, Generic, Protocol, TypeVar
+
+from sparkugc.errors import InputError, TrainingError
+from sparkugc.numeric.blocks import Block, Step
+from sparkugc.progress import log
+from sparkugc.training.plan import Plan
+
+Blocks = TypeVar("Blocks")
+
+# With fewer held-out pairs, validation is too noisy to stop on.
+FEWEST_VALIDATED = 200
+EPOCHS_WITHOUT_VALIDATION = 15
+# Vectors start near zero, so the first epochs can show no gain although plenty is to come.
+FEWEST_EPOCHS = 5
+# The closing epoch takes smaller steps, which settles the noise of the earlier ones.
+CLOSING_RATE = 0.4
+DIVERGED = 3
+# Early stopping for each loss: the figure that it watches, the least gain that counts as a share
+# of the figure, and how many epochs without one end the training.
+WATCHED = {"softmax": ("ndcg@100", 0.005, 3), "bpr": ("auc", 0.0005, 5)}
+CREATOR_L2_SCALE, CREATOR_L2_RANGE = 0.02, (0.002, 1.0)
+
+
+class Exchange(Protocol[Blocks]):
+    """How blocks get from one step to the next."""
+
+    def run(self, step: Step, *inputs: Blocks) -> Blocks: ...
+    def keep(self, blocks: Blocks) -> Blocks: ...
+    def release(self, blocks: Blocks) -> None: ...
+    def only(self, blocks: Blocks, *kinds: str) -> Blocks: ...
+    def collect(self, blocks: Blocks) -> list[Block]: ...
+
+
+class InMemory:
+    def run(self, step: Step, *inputs: list[Block]) -> list[Block]:
+        blocks = [block for given in inputs for block in given]
+        parts = sorted({block.to for block in blocks})
+        return [made for part in parts for made in step(part, [b for b in blocks if b.to == part])]
+
+    def keep(self, blocks: list[Block]) -> list[Block]:
+        return blocks
+
+    def release(self, blocks: list[Block]) -> None:
+        blocks.clear()
+
+    def only(self, blocks: list[Block], *kinds: str) -> list[Block]:
+        return [block for block in blocks if block.kind in kinds]
+
+    def collect(self, blocks: list[Block]) -> list[Block]:
+        return blocks
+
+
+@dataclass(frozen=True)
+class Deferred:
+    """A step named by its module, so that torch is imported by tasks and never by the driver."""
+
+    name: str
+    arguments: tuple[Any, ...]
+
+    def __call__(self, part: int, inbox: Iterable[Block]) -> Iterable[Block]:
+        module, _, function = self.name.rpartition(".")
+        step: Callable[..., Iterable[Block]] = getattr(import_module(f"sparkugc.training.{module}"), function)
+        return step(*self.arguments, part, inbox)
+
+
+@dataclass
+class Course:
+    """What a training did: the settings that it chose, and each epoch's figures."""
+
+    chosen: dict[str, float] = field(default_factory=dict)
+    validation: dict[str, float] = field(default_factory=dict)
+    curve: list[dict[str, float]] = field(default_factory=list)
+
+
+class Training(Generic[Blocks]):
+    """`prepared` holds what `build_shard` and `request_export` made, and each owner's `similarity`."""
+
+    def __init__(self, plan: Plan, exchange: Exchange[Blocks], prepared: Blocks) -> None:
+        self.plan, self.exchange, self.prepared = plan, exchange, prepared
+        self.course = Course()
+
+    def fit(self) -> Blocks:
+        """Train, and give the rows that `export_factors` asked for."""
+        exchange = self.exchange
+        start = Deferred("owner.start_rows", (self.plan,))
+        rows = exchange.keep(exchange.run(start, exchange.only(self.prepared, "request", "loyalty")))
+        found = self._report(rows)
+        if self.plan.creator_l2 is None:
+            self.plan = replace(self.plan, creator_l2=creator_strength(found))
+
+        if self.plan.epochs is None and found["held_out"] >= FEWEST_VALIDATED:
+            rows, epochs = self._train_until_no_gain(rows)
+        else:
+            epochs = (self.plan.epochs or min(EPOCHS_WITHOUT_VALIDATION, self.plan.max_epochs)) - 1
+            for epoch in range(epochs):
+                before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=True)
+                exchange.release(before)
+        closing = replace(self.plan, learning_rate=self.plan.learning_rate * CLOSING_RATE)
+        final = self._round(closing, epochs, rows, with_held_out=True, hand_to="export")
+        exchange.release(rows)
+        names = ("partitions", "learning_rate", "l2", "creator_l2", "bridge")
+        self.course.chosen = {name: getattr(self.plan, name) for name in names} | {"epochs": epochs + 1}
+        return final
+
+    def _train_until_no_gain(self, rows: Blocks) -> tuple[Blocks, int]:
+        figure, least_gain, patience = WATCHED[self.plan.loss]
+        best, best_epoch, best_value = rows, 0, -math.inf
+        last_gain_epoch, last_gain_value = 0, 0.0
+        for epoch in range(self.plan.max_epochs):
+            # A round validates the rows that it starts from, which have had `epoch` epochs.
+            trained = self._round(self.plan, epoch, rows, with_held_out=False)
+            figures = self.course.curve[-1]
+            if figures[figure] >= best_value:
+                if best is not rows:
+                    self.exchange.release(best)
+                best, best_epoch, best_value = rows, epoch, figures[figure]
+                self.course.validation = {name: figures[name] for name, _, _ in WATCHED.values()}
+            else:
+                self.exchange.release(rows)
+            rows = trained
+            if figures[figure] > last_gain_value * (1 + least_gain):
+                last_gain_epoch, last_gain_value = epoch, figures[figure]
+            if epoch >= FEWEST_EPOCHS and epoch - last_gain_epoch >= patience:
+                break
+        self.exchange.release(rows)
+        return best, best_epoch
+
+    def _round(self, plan: Plan, epoch: int, rows: Blocks, with_held_out: bool, hand_to: str = "request") -> Blocks:
+        exchange = self.exchange
+        train = Deferred("partition.train_partition", (plan, epoch, with_held_out))
+        merge = Deferred("owner.merge_rows", (plan, with_held_out, hand_to))
+        trained = exchange.run(train, exchange.only(self.prepared, "shard"), exchange.only(rows, "rows"))
+        merged = exchange.keep(
+            exchange.run(merge, trained, exchange.only(self.prepared, "request", "similarity", hand_to))
+        )
+        report = self._report(merged)
+        if report["without_gpu"]:
+            raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
+        if report["not_finite"] or not report["loss"] <= DIVERGED * report["loss_at_chance"]:
+            raise TrainingError(
+                f"Training diverged in epoch {epoch + 1}. Lower train.learning_rate, now {self.plan.learning_rate}."
+            )
+        figures = {"loss": report["loss"] / max(report["positives"], 1)}
+        if report["validated"]:
+            figures |= {name: report[name] / report["validated"] for name, _, _ in WATCHED.values()}
+        self.course.curve.append({"epoch": epoch, **figures})
+        text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
+        log.info("train: %s epoch %d: %s", "closing" if hand_to == "export" else "from", epoch, text)
+        return merged
+
+    def _report(self, blocks: Blocks) -> Counter[str]:
+        """The tasks' figures, added up."""
+        sums: Counter[str] = Counter()
+        reports = self.exchange.collect(self.exchange.only(blocks, "report"))
+        for report in sorted(reports, key=lambda block: block.sender):
+            sums.update({name: value.item() for name, value in report.arrays.items()})
+        return sums
+
+
+def creator_strength(found: Counter[str]) -> float:
+    """L2 for creator vectors, from how much of a user's choice the creator explains.
+
+    If the creator accounts for the share ρ of an item's variance, its vector's prior is
+    (1 - ρ) / ρ times as tight as the item's own. L2 falls once per touch, and a creator is touched
+    through each of its items, so their number divides that. ρ is estimated as the share of pairs,
+    beyond chance, whose user also consumed something else by the same creator.
+    """
+    loyalty = (found["loyal"] - found["loyal_by_chance"]) / max(found["attributed"] - found["loyal_by_chance"], 1)
+    items_per_creator = max(found["active_items"] / max(found["active_creators"], 1), 1)
+    weakest, strongest = CREATOR_L2_RANGE
+    if loyalty <= 0:
+        return strongest
+    return min(max(CREATOR_L2_SCALE * (1 - loyalty) / loyalty / items_per_creator, weakest), strongest)

@@ -1,0 +1,86 @@
+"""The parameter rows that one task holds, between the owners' blocks and the model's equation."""
+
+import os
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sparkugc.models.factors import Rows, Side
+from sparkugc.numeric.blocks import Array, Block, split_by_part
+from sparkugc.training.plan import Plan
+from sparkugc.training.shard import SIDES
+
+
+def choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    # Adding up a row's gradients in a different order each time would make runs differ.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    return torch.device("cuda", int(os.environ.get("SPARKUGC_GPU", "0")))
+
+
+def for_transport(values: Tensor) -> Array:
+    """Vectors travel in half precision. Moving them costs about as much as training them."""
+    return (values.half() if values.shape[1] > 1 else values).cpu().numpy()
+
+
+class HeldRows:
+    """Every table has a spare last row that stays zero, which stands for a missing creator."""
+
+    def __init__(self, plan: Plan, layout: Block, received: list[Block], device: torch.device) -> None:
+        self.plan, self.device, self._received = plan, device, received
+        self.tables = plan.model.tables()
+        self.counts = {side: len(layout[f"{side}.ids"]) for side in SIDES}
+        self._places = {
+            side: [torch.from_numpy(chosen) for _, chosen in split_by_part(layout[f"{side}.ids"], plan.partitions)]
+            for side in SIDES
+        }
+        self.item_creator = layout["item_creator"].astype(np.int64) % (self.counts["creator"] + 1)
+        self.user_creator = layout["user_creator"].astype(np.int64) % (self.counts["creator"] + 1)
+        self.values = {name: self.assemble(name, table.side).to(device) for name, table in self.tables.items()}
+
+    def assemble(self, label: str, side: Side) -> Tensor:
+        whole = torch.zeros(self.counts[side] + 1, self._received[0][label].shape[1])
+        for block, places in zip(self._received, self._places[side], strict=True):
+            whole.index_copy_(0, places, torch.from_numpy(block[label]).float())
+        return whole
+
+    def send_back(self, part: int, memories: Mapping[str, Tensor]) -> Iterator[Block]:
+        for owner in range(self.plan.partitions):
+            arrays = {}
+            for name, table in self.tables.items():
+                places = self._places[table.side][owner].to(self.device)
+                arrays[name] = for_transport(self.values[name].index_select(0, places))
+                arrays[f"{name}.memory"] = memories[name].index_select(0, places).cpu().numpy()
+            yield Block(owner, "trained", part, arrays)
+
+    def tensor(self, array: Array) -> Tensor:
+        return torch.from_numpy(array).to(self.device)
+
+    def factors(self, users: Array, items: Array) -> tuple[Tensor, Tensor, Tensor]:
+        """The queries of these users, and the keys and biases of these items."""
+        chosen = {"consumer": self.tensor(users), "item": self.tensor(items)}
+        rows = {
+            name: self.values[name].index_select(0, chosen[table.side]) if table.side in chosen else self.values[name]
+            for name, table in self.tables.items()
+        }
+        return self.queries(rows, self.user_creator[users]), *self.keys(rows, self.item_creator[items])
+
+    def queries(self, rows: Rows, creator_rows: Array) -> Tensor:
+        model = self.plan.model
+        return model.query(self._lined_up(rows, creator_rows) if model.query_reads_creator_row else rows)
+
+    def keys(self, rows: Rows, creator_rows: Array) -> tuple[Tensor, Tensor]:
+        item = self._lined_up(rows, creator_rows)
+        return self.plan.model.key(item), self.plan.model.bias(item)
+
+    def _lined_up(self, rows: Rows, creator_rows: Array) -> Rows:
+        chosen = self.tensor(creator_rows)
+        return {
+            name: values.index_select(0, chosen) if self.tables[name].side == "creator" else values
+            for name, values in rows.items()
+        }
