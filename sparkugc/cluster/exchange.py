@@ -100,6 +100,11 @@ def table_schema(**types: str) -> StructType:
     return StructType([StructField(name, COLUMN_TYPES[kind]) for name, kind in types.items()])
 
 
+def every_part(parts: int) -> Column:
+    """Repeats a row with each part's number."""
+    return F.explode(F.sequence(F.lit(0), F.lit(parts - 1)))
+
+
 def only(blocks: DataFrame, *kinds: str) -> DataFrame:
     return blocks.where(F.col("kind").isin(*kinds))
 
@@ -122,8 +127,7 @@ def route(frame: DataFrame, parts: int) -> DataFrame:
 def _deliver(parts: int, inputs: Iterable[DataFrame], streamed: DataFrame | None) -> DataFrame:
     frames = [frame.withColumn("streamed", F.lit(False)) for frame in inputs]
     if streamed is not None:
-        to_all = F.explode(F.sequence(F.lit(0), F.lit(parts - 1)))
-        frames.append(streamed.withColumn("to", to_all).withColumn("streamed", F.lit(True)))
+        frames.append(streamed.withColumn("to", every_part(parts)).withColumn("streamed", F.lit(True)))
     routed = route(reduce(DataFrame.unionByName, frames), parts)
     return routed.sortWithinPartitions("to", "streamed", "sender", "kind", "piece")
 

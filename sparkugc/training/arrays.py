@@ -8,23 +8,31 @@ from sparkugc.numeric.blocks import Array, Block, split_by_part
 from sparkugc.training.export import NO_ITEM, Role, export_factors, request_export
 from sparkugc.training.plan import Plan
 from sparkugc.training.rounds import Course, InMemory, Training
-from sparkugc.training.shard import build_shard
+from sparkugc.training.shard import NO_USER, build_shard
 
 
 def fit_arrays(
     plan: Plan, user: Array, item: Array, creator_of_item: Array, sim: Array, held_out: Array
 ) -> tuple[dict[Role, tuple[Array, Array]], Course]:
     """The vectors and biases of each role, by index."""
-    pairs = {"user": user, "item": item, "creator": creator_of_item[item], "held_out": held_out}
     users, items = np.arange(plan.users), np.arange(plan.items)
-    members = {"item": np.append(items, np.full(plan.users, NO_ITEM)), "creator": np.append(creator_of_item, users)}
-    prepared = []
-    for step, columns, keys in ((build_shard, pairs, user), (request_export, members, np.append(items, users))):
-        for part, rows in split_by_part(keys, plan.partitions):
-            if len(rows):
-                prepared += step(plan, part, {name: column[rows] for name, column in columns.items()})
-    for part, rows in split_by_part(users, plan.partitions):
-        prepared.append(Block(part, "similarity", part, {"user": rows, "sim": sim[rows]}))
+    common = items[:: plan.common_stride]
+    prepared: list[Block] = []
+    for part, rows in split_by_part(user, plan.partitions):
+        shard_items = np.append(item[rows], common)
+        shard = {
+            "user": np.append(user[rows], np.full(len(common), NO_USER)),
+            "item": shard_items,
+            "creator": creator_of_item[shard_items],
+            "held_out": np.append(held_out[rows], np.zeros(len(common), bool)),
+        }
+        own_users, own_items = users[part :: plan.partitions], items[part :: plan.partitions]
+        members = {
+            "item": np.append(own_items, np.full(len(own_users), NO_ITEM)),
+            "creator": np.append(creator_of_item[own_items], own_users),
+        }
+        similarity = Block(part, "similarity", part, {"user": own_users, "sim": sim[own_users]})
+        prepared += [*build_shard(plan, part, shard), *request_export(plan, part, members), similarity]
 
     exchange = InMemory()
     training = Training(plan, exchange, prepared)

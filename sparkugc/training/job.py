@@ -12,7 +12,17 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc import errors
-from sparkugc.cluster.exchange import Cluster, collect_blocks, exchange, gather, only, pack, table_schema, tabulate
+from sparkugc.cluster.exchange import (
+    Cluster,
+    collect_blocks,
+    every_part,
+    exchange,
+    gather,
+    only,
+    pack,
+    table_schema,
+    tabulate,
+)
 from sparkugc.config import MAX_PARTITIONS, Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.models.factors import FactorModel
@@ -20,7 +30,7 @@ from sparkugc.numeric.blocks import Arrays, Block, Step, of_kind
 from sparkugc.training.export import NO_ITEM, export_factors, request_export
 from sparkugc.training.plan import Plan
 from sparkugc.training.rounds import Course, InMemory, Training
-from sparkugc.training.shard import build_shard
+from sparkugc.training.shard import NO_USER, build_shard
 
 SMALLEST_PARTITION, LARGEST_PARTITION = 500_000, 10_000_000
 SCHEMA = table_schema(role="int", index="int", vector="vector", bias="float")
@@ -39,7 +49,7 @@ def default_partitions(pairs: int) -> int:
 def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
     given: dict[str, Any] = {
         "partitions": default_partitions(dataset.pair_count),
-        **({"negatives": 1, "l2": 0.01} if settings.train.loss == "bpr" else {}),
+        **({"negatives": 1} if settings.train.loss == "bpr" else {}),
         **settings.train.model_dump(exclude_none=True, exclude={"own_items"}),
     }
     return Plan(model, dataset.user_count, dataset.item_count, dataset.pair_count, seed=settings.seed, **given)
@@ -48,10 +58,12 @@ def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
 def train(dataset: Dataset, plan: Plan, sim: DataFrame | None) -> tuple[DataFrame, Course]:
     """The fitted factors as rows of role, index, vector and bias. `sim` has user and sim."""
     cluster, parts = dataset.cluster, plan.partitions
-    pairs = dataset.pairs.select("user", "item", "creator", "held_out")
+    pairs = dataset.pairs.select("user", "item", "creator", "held_out", (F.col("user") % parts).alias("to"))
+    common = dataset.items.where(F.col("item") % plan.common_stride == 0)
+    pairs = pairs.union(common.select(F.lit(NO_USER), "item", "creator", F.lit(False), every_part(parts)))
     members = dataset.items.select("item", "creator").union(dataset.users.select(F.lit(NO_ITEM), "user"))
     member = F.when(F.col("item") == NO_ITEM, F.col("creator")).otherwise(F.col("item"))
-    prepared = gather(pairs, F.col("user") % parts, parts, partial(build_shard, plan)).union(
+    prepared = gather(pairs, F.col("to"), parts, partial(build_shard, plan)).union(
         gather(members, member % parts, parts, partial(request_export, plan))
     )
     if sim is not None:

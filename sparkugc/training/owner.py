@@ -55,8 +55,14 @@ def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: 
     state = {}
     for name, table in plan.model.tables().items():
         places = [request[f"{table.side}.places"].astype(np.int64) for request in requests]
-        weights = [request[f"{table.side}.counts"][int(with_held_out)] + LEAST_WEIGHT for request in requests]
-        total = np.bincount(np.concatenate(places), np.concatenate(weights), touches[table.side].shape[1])
+        everywhere = touches[table.side][int(with_held_out)]
+        # A copy is also touched as a negative, about as often in each partition that holds it.
+        as_negative = everywhere / np.maximum(np.bincount(np.concatenate(places), minlength=len(everywhere)), 1)
+        weights = [
+            request[f"{table.side}.counts"][int(with_held_out)] + as_negative[at] + LEAST_WEIGHT
+            for request, at in zip(requests, places, strict=True)
+        ]
+        total = np.bincount(np.concatenate(places), np.concatenate(weights), len(everywhere))
         shares = [
             torch.from_numpy(weight / total[at]).float()[:, None] for at, weight in zip(places, weights, strict=True)
         ]

@@ -12,7 +12,7 @@ from sparkugc.training.losses import AT_CHANCE
 from sparkugc.training.plan import Plan
 from sparkugc.training.rows import HeldRows, choose_device
 from sparkugc.training.sampling import Sampler
-from sparkugc.training.validation import estimated_ranks, validation_sums
+from sparkugc.training.validation import validate
 
 
 def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
@@ -26,17 +26,18 @@ def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbo
     user, item, held_out = expand(shard["starts"]), shard["item"], shard["held_out"]
     used = ~held_out | with_held_out
     popularity = held.assemble("item.touches", "item").numpy()[:-1, int(with_held_out)]
-    # A partition holds only the items that its users consumed. Giving it the same share of an
-    # item's weight as a negative as it has of its consumers keeps the sum over partitions uniform.
-    mass = plan.partitions * np.bincount(item[used], minlength=len(popularity)) / np.maximum(popularity, 1)
+    # Few partitions hold a rare item. Giving each the same share of its weight as a negative as
+    # it has of its consumers keeps the sum over partitions the same for every item.
+    share = np.bincount(item[used], minlength=len(popularity)) / np.maximum(popularity, 1)
+    mass = np.where(shard["item.ids"] % plan.common_stride == 0, popularity > 0, plan.partitions * share)
 
     report: Arrays = {}
     if not used.all():
-        report = validation_sums(estimated_ranks(held, user, item, held_out, mass, popularity), plan.items)
+        report = validate(held, user, item, held_out, mass, popularity)
     learner = Learner(held)
     loss, positives = torch.zeros((), dtype=torch.float64, device=held.device), 0
     if used.any():
-        sampler = Sampler(plan, user[used], item[used], held.counts["consumer"], mass)
+        sampler = Sampler(plan, user[used], item[used], held.counts["consumer"], mass, popularity)
         for batch in sampler.epoch(np.random.default_rng([plan.seed, epoch, part])):
             loss += learner.step(batch)
             positives += len(batch.positives)

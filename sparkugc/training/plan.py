@@ -5,6 +5,8 @@ from typing import Literal
 
 from sparkugc.models.factors import FactorModel, Side
 
+COMMON_ITEMS = 8192
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -21,13 +23,22 @@ class Plan:
     negatives: int = 512
     batch_size: int = 2048
     learning_rate: float = 0.1
-    l2: float = 0.09
-    # None: from how loyal users are to creators.
+    # None: chosen from the data, by `regularisation`.
+    l2: float | None = None
     creator_l2: float | None = None
-    bridge: float = 0.1
+    bridge: float = 1.0
     # None: until validation stops improving, or `max_epochs`.
     epochs: int | None = None
     max_epochs: int = 60
+
+    @property
+    def common_stride(self) -> int:
+        """Every partition holds each item whose index is a multiple of this, consumed there or not.
+
+        Without such common negatives, users on a small, sparse site learn to prefer whatever their
+        own partition lacks.
+        """
+        return -(-self.items // COMMON_ITEMS)
 
     def size(self, side: Side) -> int:
         return {"consumer": self.users, "creator": self.users, "item": self.items, "model": 1}[side]
@@ -35,4 +46,4 @@ class Plan:
     def penalty(self, side: Side) -> float:
         # Where a creator row is also the user's query, it is a user vector like any other.
         is_creator_only = side == "creator" and not self.model.query_reads_creator_row
-        return (self.creator_l2 or 0.0) if is_creator_only else self.l2
+        return (self.creator_l2 if is_creator_only else self.l2) or 0.0

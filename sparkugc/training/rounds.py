@@ -15,6 +15,7 @@ from sparkugc.errors import InputError, TrainingError
 from sparkugc.numeric.blocks import Block, Step
 from sparkugc.progress import log
 from sparkugc.training.plan import Plan
+from sparkugc.training.regularisation import regularised
 
 Blocks = TypeVar("Blocks")
 
@@ -24,12 +25,13 @@ EPOCHS_WITHOUT_VALIDATION = 15
 # Vectors start near zero, so the first epochs can show no gain although plenty is to come.
 FEWEST_EPOCHS = 5
 # The closing epoch takes smaller steps, which settles the noise of the earlier ones.
-CLOSING_RATE = 0.4
+CLOSING_RATE = 0.5
+# Adagrad alone leaves the steps of rare rows too long to settle.
+DECAY = 0.9
 DIVERGED = 3
 # Early stopping for each loss: the figure that it watches, the least gain that counts as a share
 # of the figure, and how many epochs without one end the training.
-WATCHED = {"softmax": ("ndcg@100", 0.005, 3), "bpr": ("auc", 0.0005, 5)}
-CREATOR_L2_SCALE, CREATOR_L2_RANGE = 0.02, (0.002, 1.0)
+WATCHED = {"softmax": ("ndcg@100", 0.01, 2), "bpr": ("auc", 0.0005, 5)}
 
 
 class Exchange(Protocol[Blocks]):
@@ -96,8 +98,7 @@ class Training(Generic[Blocks]):
         start = Deferred("owner.start_rows", (self.plan,))
         rows = exchange.keep(exchange.run(start, exchange.only(self.prepared, "request", "loyalty")))
         found = self._report(rows)
-        if self.plan.creator_l2 is None:
-            self.plan = replace(self.plan, creator_l2=creator_strength(found))
+        self.plan = regularised(self.plan, found)
 
         if self.plan.epochs is None and found["held_out"] >= FEWEST_VALIDATED:
             rows, epochs = self._train_until_no_gain(rows)
@@ -115,6 +116,8 @@ class Training(Generic[Blocks]):
 
     def _train_until_no_gain(self, rows: Blocks) -> tuple[Blocks, int]:
         figure, least_gain, patience = WATCHED[self.plan.loss]
+        # Averaging slows progress by about the root of the partitions.
+        patience = round(patience * max(self.plan.partitions / 2, 1) ** 0.5)
         best, best_epoch, best_value = rows, 0, -math.inf
         last_gain_epoch, last_gain_value = 0, 0.0
         for epoch in range(self.plan.max_epochs):
@@ -138,6 +141,9 @@ class Training(Generic[Blocks]):
 
     def _round(self, plan: Plan, epoch: int, rows: Blocks, with_held_out: bool, hand_to: str = "request") -> Blocks:
         exchange = self.exchange
+        if plan.optimizer == "adagrad":
+            # Averaging settles noise too, so more partitions need less decay.
+            plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.75))
         train = Deferred("partition.train_partition", (plan, epoch, with_held_out))
         merge = Deferred("owner.merge_rows", (plan, with_held_out, hand_to))
         trained = exchange.run(train, exchange.only(self.prepared, "shard"), exchange.only(rows, "rows"))
@@ -166,19 +172,3 @@ class Training(Generic[Blocks]):
         for report in sorted(reports, key=lambda block: block.sender):
             sums.update({name: value.item() for name, value in report.arrays.items()})
         return sums
-
-
-def creator_strength(found: Counter[str]) -> float:
-    """L2 for creator vectors, from how much of a user's choice the creator explains.
-
-    If the creator accounts for the share ρ of an item's variance, its vector's prior is
-    (1 - ρ) / ρ times as tight as the item's own. L2 falls once per touch, and a creator is touched
-    through each of its items, so their number divides that. ρ is estimated as the share of pairs,
-    beyond chance, whose user also consumed something else by the same creator.
-    """
-    loyalty = (found["loyal"] - found["loyal_by_chance"]) / max(found["attributed"] - found["loyal_by_chance"], 1)
-    items_per_creator = max(found["active_items"] / max(found["active_creators"], 1), 1)
-    weakest, strongest = CREATOR_L2_RANGE
-    if loyalty <= 0:
-        return strongest
-    return min(max(CREATOR_L2_SCALE * (1 - loyalty) / loyalty / items_per_creator, weakest), strongest)

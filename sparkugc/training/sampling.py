@@ -39,12 +39,11 @@ class Sampler:
     up to the same total over all partitions, so together they push on the catalogue evenly.
     """
 
-    def __init__(self, plan: Plan, user: Array, item: Array, users: int, mass: Array) -> None:
+    def __init__(self, plan: Plan, user: Array, item: Array, users: int, mass: Array, popularity: Array) -> None:
         self.plan, self.user, self.item = plan, user, item
         self.starts = row_starts(user, users)
         self.consumer_starts, self.consumers = compress(item, user, len(mass))
-        popularity = np.diff(self.consumer_starts) / np.maximum(mass, 1e-12)
-        proposal = mass * popularity ** (PROPOSAL_POWER if plan.negatives > 1 else 0)
+        proposal = mass * popularity.astype(np.float64) ** (PROPOSAL_POWER if plan.negatives > 1 else 0)
         self.cumulative = np.cumsum(proposal)
         self.importance = (mass * self.cumulative[-1] / np.maximum(proposal, 1e-12)).astype(np.float32)
         self.importance /= plan.items if plan.negatives > 1 else self.cumulative[-1]

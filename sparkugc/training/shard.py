@@ -11,21 +11,26 @@ from sparkugc.training.plan import Plan
 
 SIDES: tuple[Side, ...] = ("consumer", "creator", "item", "model")
 
+NO_USER = -1
 # A shorter history gives up nothing for validation: the rest would say too little about its user.
 SHORTEST_VALIDATED_HISTORY = 3
 
 
-def build_shard(plan: Plan, part: int, pairs: Arrays) -> Iterator[Block]:
+def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
     """The shard, its requests to the owners of the rows that it uses, and its creators' pull.
 
-    `pairs` has the columns `user`, `item`, `creator` and `held_out`.
+    `rows` has the columns `user`, `item`, `creator` and `held_out`: the partition's pairs, and the
+    common items with NO_USER.
     """
-    order = pair_order(pairs["user"], pairs["item"])
-    users, user, lengths = np.unique(pairs["user"][order], return_inverse=True, return_counts=True)
-    items, item = np.unique(pairs["item"][order], return_inverse=True)
-    held_out = pairs["held_out"][order] & (lengths[user] >= SHORTEST_VALIDATED_HISTORY)
+    items, item = np.unique(rows["item"], return_inverse=True)
     creator_of_item = np.empty(len(items), np.int32)
-    creator_of_item[item] = pairs["creator"][order]
+    creator_of_item[item] = rows["creator"]
+    order = pair_order(rows["user"], rows["item"])[np.count_nonzero(rows["user"] == NO_USER) :]
+    if not len(order):
+        return
+    item = item[order]
+    users, user, lengths = np.unique(rows["user"][order], return_inverse=True, return_counts=True)
+    held_out = rows["held_out"][order] & (lengths[user] >= SHORTEST_VALIDATED_HISTORY)
     layout = lay_out(users, items, creator_of_item, plan.model.query_reads_creator_row)
 
     def touches(user: Array, item: Array) -> dict[Side, Array]:

@@ -3,27 +3,30 @@
 import numpy as np
 import torch
 
-from sparkugc.numeric.blocks import Array
+from sparkugc.numeric.blocks import Array, Arrays
 from sparkugc.training.rows import HeldRows
 
 # A rank is estimated against about this many items, favouring the popular ones, which decide the
 # top of a list. A smaller catalogue is ranked whole.
-RIVALS = 8192
+RIVALS = 4096
 TILE = 512
 LIST_LENGTH = 100
 
 
-def validation_sums(ranks: Array, items: int) -> dict[str, Array]:
-    """Sums over the held-out pairs of each figure, from the rank of each."""
+def validate(held: HeldRows, user: Array, item: Array, held_out: Array, mass: Array, popularity: Array) -> Arrays:
+    """Each figure, summed over the held-out pairs."""
+    ranks, unconsumed = _estimated_ranks(held, user, item, held_out, mass, popularity)
     return {
         "validated": np.array(len(ranks)),
         f"ndcg@{LIST_LENGTH}": np.sum((ranks < LIST_LENGTH) / np.log2(2 + ranks), dtype=np.float64),
-        "auc": np.sum(1 - ranks / items, dtype=np.float64),
+        "auc": np.sum(1 - ranks / np.maximum(unconsumed, 1), dtype=np.float64),
     }
 
 
-def estimated_ranks(held: HeldRows, user: Array, item: Array, held_out: Array, mass: Array, popularity: Array) -> Array:
-    """For each held-out pair, how many of the catalogue's unconsumed items score at least as high."""
+def _estimated_ranks(
+    held: HeldRows, user: Array, item: Array, held_out: Array, mass: Array, popularity: Array
+) -> tuple[Array, Array]:
+    """For each held-out pair, how many unconsumed items score at least as high, and how many there are."""
     appeal = mass * np.sqrt(popularity)
     chance = np.minimum(1, RIVALS * appeal / max(appeal.sum(), 1e-12))
     if np.count_nonzero(mass) <= RIVALS:
@@ -48,4 +51,5 @@ def estimated_ranks(held: HeldRows, user: Array, item: Array, held_out: Array, m
         consumed = column[item[np.arange(len(line)) + (lasts[tile] - np.cumsum(lengths))[line]]]
         above[held.tensor(line[consumed >= 0]), held.tensor(consumed[consumed >= 0])] = 0
         ranks.append((above @ weights).cpu().numpy())
-    return np.concatenate(ranks)
+    weight_of = np.append(weights.cpu().numpy(), 0)[column]
+    return np.concatenate(ranks), weight_of.sum() - np.bincount(user, weight_of[item])[users]

@@ -1,0 +1,41 @@
+"""L2 strengths from the data. They decide list quality more than any other setting."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from sparkugc.training.plan import Plan
+
+# Each loss has gradients of its own size.
+L2_SCALE = {"softmax": 0.35, "bpr": 0.05}
+CREATOR_L2_SCALE = {"softmax": 0.02, "bpr": 0.02}
+CONSUMERS_PER_ITEM = (3, 150)
+CREATOR_L2_RANGE = (0.002, 1.0)
+
+
+def regularised(plan: Plan, found: Mapping[str, float]) -> Plan:
+    """Fill in the strengths that are not set. `found` holds the partitions' counts, added up."""
+    if plan.l2 is None:
+        # The noise in an item's vector falls with the root of its consumers.
+        consumers = _clamp(plan.pairs / max(found["active_items"], 1), CONSUMERS_PER_ITEM)
+        plan = replace(plan, l2=L2_SCALE[plan.loss] / consumers**0.5)
+    if plan.creator_l2 is None:
+        plan = replace(
+            plan, creator_l2=_clamp(CREATOR_L2_SCALE[plan.loss] * _creator_tightness(found), CREATOR_L2_RANGE)
+        )
+    return plan
+
+
+def _creator_tightness(found: Mapping[str, float]) -> float:
+    """If the creator accounts for the share ρ of an item's variance, its vector's prior is
+    (1 - ρ) / ρ times as tight as the item's own. L2 falls once per touch, and a creator is touched
+    through each of its items, so their number divides that. ρ is estimated as the share of pairs,
+    beyond chance, whose user also consumed something else by the same creator.
+    """
+    beyond_chance = found["loyal"] - found["loyal_by_chance"]
+    loyalty = max(beyond_chance / max(found["attributed"] - found["loyal_by_chance"], 1), 1e-9)
+    items_per_creator = max(found["active_items"] / max(found["active_creators"], 1), 1)
+    return (1 - loyalty) / loyalty / items_per_creator
+
+
+def _clamp(value: float, bounds: tuple[float, float]) -> float:
+    return min(max(value, bounds[0]), bounds[1])

@@ -1,0 +1,153 @@
+"""Publication under failure, on the local file system and through Hadoop."""
+
+import json
+import shutil
+from itertools import count
+
+import pandas as pd
+import pytest
+
+from sparkugc.cluster.session import sql_settings
+from sparkugc.errors import InputError, OutputBusyError
+from sparkugc.lake import publication, storage
+from sparkugc.lake.manifest import Entry, Manifest
+from sparkugc.lake.runs import RunRecord
+
+DAY = "2024-01-01"
+
+
+class Killed(BaseException):
+    pass
+
+
+def publish(store, run_id, tables=("recommendations", "fallback"), day=DAY, command="run"):
+    with store.lock(), publication.publishing(store, Entry(run_id, day, command), RunRecord()) as added:
+        for table in tables:
+            added.add(table, store.spark.range(3, numPartitions=2))
+
+
+def runs_through_manifest(out):
+    tables = json.loads((out / "current.json").read_text())["tables"]
+    return {
+        table: [run for file in entry["files"] for run in pd.read_parquet(out / file).run_id]
+        for table, entry in tables.items()
+    }
+
+
+def runs_in_folders(out):
+    folders = {table: out / table / f"run_date={DAY}" for table in ("recommendations", "fallback", "popularity")}
+    return {table: list(pd.read_parquet(folder).run_id) for table, folder in folders.items() if folder.exists()}
+
+
+def whole(run_id, tables=("recommendations", "fallback")):
+    return {table: [run_id] * 3 for table in tables}
+
+
+@pytest.fixture(params=["local", "hadoop"])
+def store(request, spark, tmp_path):
+    if request.param == "local":
+        yield storage.open_storage(spark, str(tmp_path / "out"))
+        return
+    # A mount table gives a local folder a scheme of its own, so that Hadoop's calls are used.
+    name = tmp_path.name.replace("_", "-")
+    with sql_settings(spark, {f"fs.viewfs.mounttable.{name}.link./lake": tmp_path.as_uri()}):
+        yield storage.open_storage(spark, f"viewfs://{name}/lake/out")
+
+
+def test_running_a_date_again_replaces_it_and_keeps_the_replaced_run(store, tmp_path):
+    out = tmp_path / "out"
+    publish(store, "first", ["recommendations", "popularity"])
+    publish(store, "second")
+    assert runs_through_manifest(out) == runs_in_folders(out) == whole("second")
+    assert list(pd.read_parquet(out / "_runs/first/recommendations").run_id) == ["first"] * 3
+    assert sorted(pd.read_parquet(out / "runs").run_id) == ["first", "second"]
+
+
+def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, tmp_path):
+    with store.lock(), pytest.raises(OutputBusyError):
+        publish(store, "second")
+    publish(store, "third")
+    assert runs_in_folders(tmp_path / "out") == whole("third")
+
+
+def test_the_lease_of_a_killed_run_expires(store, tmp_path, monkeypatch):
+    store.write("_leases/killed", b"")
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.001)
+    with store.lock():
+        assert isinstance(store, storage.LocalStorage) or not store.exists("_leases/killed")
+
+
+@pytest.mark.parametrize("recovers_itself", [True, False], ids=["failed", "killed"])
+def test_a_run_that_stops_at_any_write_leaves_one_whole_run(spark, tmp_path, monkeypatch, recovers_itself):
+    def write_table(self, frame, name):
+        (self.folder / name).mkdir(parents=True)
+        for part, rows in enumerate((1, 2)):
+            pd.DataFrame({"run_id": [name.split("/")[1]] * rows}).to_parquet(self.folder / name / f"{part}.parquet")
+
+    monkeypatch.setattr(storage.LocalStorage, "write_table", write_table)
+    out, new_tables = tmp_path / "out", ("recommendations", "popularity")
+    store = storage.open_storage(spark, str(out))
+    for stop_at in count():
+        shutil.rmtree(out, ignore_errors=True)
+        publish(store, "old")
+        calls = count()
+
+        def stopping(action, calls=calls, stop_at=stop_at):
+            def act(*arguments):
+                call = next(calls)
+                if call == stop_at or (call > stop_at and not recovers_itself):
+                    raise Killed
+                return action(*arguments)
+
+            return act
+
+        with monkeypatch.context() as patch:
+            for name in ("write", "write_table", "copy_table", "rename", "delete"):
+                patch.setattr(store, name, stopping(getattr(store, name)))
+            try:
+                publish(store, "new", new_tables)
+                break
+            except Killed:
+                pass
+        seen = runs_through_manifest(out)
+        assert seen in (whole("old"), whole("new", new_tables))
+        assert all(runs in (["old"] * 3, ["new"] * 3) for runs in runs_in_folders(out).values())
+        if not recovers_itself:
+            publish(store, "next", day="2023-01-01")
+        assert runs_in_folders(out) == seen
+        runs = pd.read_parquet(out / "runs")
+        assert ("new" in set(runs[runs.status == "published"].run_id)) == (seen != whole("old"))
+    assert stop_at > 10
+
+
+def test_a_folder_that_no_run_wrote_is_never_replaced(spark, tmp_path):
+    foreign = tmp_path / "fallback" / f"run_date={DAY}" / "mine.txt"
+    foreign.parent.mkdir(parents=True)
+    foreign.write_text("mine")
+    with pytest.raises(InputError, match="Move it away"):
+        publish(storage.open_storage(spark, str(tmp_path)), "first")
+    assert foreign.read_text() == "mine"
+
+
+def test_a_newer_format_is_refused(spark, tmp_path):
+    (tmp_path / "current.json").write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="Upgrade sparkugc"):
+        Manifest.read(storage.open_storage(spark, str(tmp_path)))
+
+
+def test_the_latest_tables_are_the_last_whole_run_with_later_stages_and_features():
+    steps = [
+        (Entry("features", "2024-01-01", "features"), ["coverage", "popularity"]),
+        (Entry("factors", "2024-01-02", "run"), ["popularity", "user_vectors", "recommendations", "model"]),
+        (Entry("counts", "2024-01-03", "run"), ["popularity", "recommendations", "model"]),
+        (Entry("lists", "2024-01-04", "recommend"), ["recommendations"]),
+        (Entry("older", "2023-12-01", "run"), ["cooccurrence", "recommendations", "model"]),
+    ]
+    manifest = Manifest()
+    for run, tables in steps:
+        manifest = manifest.after(run, tables)
+    assert {table: entry.run_id for table, entry in manifest.latest().items()} == {
+        "coverage": "features", "popularity": "counts", "model": "counts", "recommendations": "lists",
+    }  # fmt: skip
+    assert manifest.current.run_id == "lists"
+    assert manifest.model_up_to("2024-01-02").run_id == "factors"

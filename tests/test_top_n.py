@@ -1,0 +1,82 @@
+"""The ranking task on arrays, without Spark."""
+
+import numpy as np
+import pytest
+
+from sparkugc.numeric.blocks import Block
+from sparkugc.ranking.factor_scan import FactorScorer
+from sparkugc.ranking.scan import rank_users
+
+
+def random_case(seed, exact):
+    """With `exact`, small whole numbers: no rounding, and many ties."""
+    rng = np.random.default_rng(seed)
+    users, items, width = rng.integers(1, 400), rng.integers(1, 2500), rng.choice([1, 5, 64])
+
+    def numbers(*shape):
+        if exact:
+            return rng.integers(-2, 3, shape).astype(np.float32)
+        spread = rng.lognormal(size=(shape[0], 1)) * 0.9 ** np.arange(shape[1])
+        return (rng.standard_normal(shape) * spread).astype(np.float32)
+
+    user, item = np.nonzero(rng.random((users, items)) < rng.choice([0, 0.01, 0.99], (users, 1), p=[0.1, 0.8, 0.1]))
+    return (
+        {"user": np.arange(users, dtype=np.int32), "scored": rng.random(users) < 0.9, "vector": numbers(users, width)},
+        {"user": user.astype(np.int32), "item": item.astype(np.int32), "events": np.ones(len(user), np.int64)},
+        {
+            "item": np.arange(items, dtype=np.int32),
+            "creator": rng.integers(-1, users, items, dtype=np.int32),
+            "scored": rng.random(items) < rng.choice([0.02, 0.95], p=[0.2, 0.8]),
+            "fallback": rng.integers(5, size=items).astype(np.float32),
+            "vector": numbers(items, width),
+            "bias": numbers(items, 1)[:, 0],
+        },
+    )
+
+
+def ranked(users, history, items, top_n, blocks, scorer):
+    rng = np.random.default_rng(blocks)
+
+    def shuffled(arrays, rows):
+        rows = rng.permutation(rows)
+        return {name: array[rows] for name, array in arrays.items()}
+
+    inbox = [
+        Block(0, kind, 0, shuffled(arrays, len(arrays["user"])))
+        for kind, arrays in (("history", history), ("users", users))
+    ]
+    inbox += [Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)]
+    (lists,) = rank_users(scorer, top_n, 0, inbox)
+    return lists
+
+
+def by_sorting(users, history, items, top_n):
+    for user in users["user"]:
+        consumed = history["item"][history["user"] == user]
+        is_fallback = ~(items["scored"] & users["scored"][user] & (len(consumed) > 0))
+        score = np.where(
+            is_fallback, items["fallback"], items["vector"].astype(float) @ users["vector"][user] + items["bias"]
+        )
+        order = np.lexsort((items["item"], -score, is_fallback))
+        order = order[~np.isin(order, consumed) & (items["creator"][order] != user)][:top_n]
+        yield from ((user, rank, item, score[item], is_fallback[item]) for rank, item in enumerate(order, 1))
+
+
+@pytest.fixture
+def scorer():
+    return FactorScorer()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_lists_are_the_exact_top_n_with_ties_by_item_and_the_fallback_last(seed, scorer):
+    case, top_n = random_case(seed, exact=True), [1, 10, 100][seed % 3]
+    lists = ranked(*case, top_n, 1 + seed % 4, scorer)
+    assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, top_n))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_pruning_loses_nothing_and_blocks_change_nothing(seed, scorer):
+    case = random_case(seed, exact=False)
+    lists = ranked(*case, 10, 1, scorer)
+    assert lists["score"] == pytest.approx([row[3] for row in by_sorting(*case, 10)], rel=1e-4, abs=1e-4)
+    np.testing.assert_equal(ranked(*case, 10, 3, scorer), lists)
