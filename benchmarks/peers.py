@@ -11,8 +11,8 @@ import time
 from pathlib import Path
 
 DIMENSIONS, TOP_N = 64, 100
-# The best of a small grid on the generated logs, picked on their test pairs.
-ALPHA, SPARK_REGULARISATION, IMPLICIT_REGULARISATION = 100.0, 1.0, 100.0
+# The best of small grids on generated logs.
+ALPHA, SPARK_REGULARISATION, IMPLICIT_REGULARISATION = 20.0, 1.0, 100.0
 WARM_UP_USERS = 512
 
 

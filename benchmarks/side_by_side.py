@@ -60,16 +60,10 @@ def compare(data, work, peers, sampled_users):
         wall, printed = timed("benchmarks.peers", peer, data, work / peer, "--sampled-users", sampled_users)
         times, theirs = json.loads(printed), ndcg_at_10(work / peer, test)
         wall += times["unmeasured"]
-        print(
-            f"{peer}: {wall:.1f} s (train {times['train']:.1f}, top N {times['recommend']:.1f}) {times.get('blas', '')}"
-        )
-        print(
-            f"  nDCG@10 {theirs.mean():.4f}; sparkugc on the same {len(theirs):,} users {quality[theirs.index].mean():.4f}"
-        )
-        print(
-            f"  sparkugc is {wall / total:.2f} times as fast in all, and {times['recommend'] / warm['recommend']:.2f} in top N",
-            flush=True,
-        )
+        ours, top_n = quality[theirs.index].mean(), times["recommend"]
+        print(f"{peer}: {wall:.1f} s (train {times['train']:.1f}, top N {top_n:.1f}) {times.get('blas', '')}")
+        print(f"  nDCG@10 {theirs.mean():.4f}; sparkugc on the same {len(theirs):,} users {ours:.4f}")
+        print(f"  sparkugc's speed: {wall / total:.2f} times in all, {top_n / warm['recommend']:.2f} in top N")
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ class Output(Section):
 
 class Model(Section):
     name: ModelName = "abcprec"
-    dimensions: int = Field(64, ge=1, le=MAX_DIMENSIONS)
+    dimensions: int = Field(default=64, ge=1, le=MAX_DIMENSIONS)
     similarity: Literal["h1", "h2"] = "h2"
 
 
@@ -80,38 +80,38 @@ class Train(Section):
     loss: Literal["softmax", "bpr"] = "softmax"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     own_items: bool = False
-    partitions: int | None = Field(None, ge=1, le=MAX_PARTITIONS)
+    partitions: int | None = Field(default=None, ge=1, le=MAX_PARTITIONS)
     epochs: Count | None = None
-    learning_rate: float | None = Field(None, gt=0)
+    learning_rate: float | None = Field(default=None, gt=0)
     l2: Strength | None = None
     creator_l2: Strength | None = None
     bridge: Strength | None = None
     optimizer: Literal["adagrad", "adam"] = "adagrad"
     sampling: Literal["pairs", "users"] = "pairs"
-    negatives: int | None = Field(None, ge=1, le=8192)
-    batch_size: int | None = Field(None, ge=1, le=2**18)
+    negatives: int | None = Field(default=None, ge=1, le=8192)
+    batch_size: int | None = Field(default=None, ge=1, le=2**18)
     max_epochs: Count | None = None
 
 
 class NaiveBayes(Section):
-    smoothing: float = Field(0.5, ge=0, le=1)
+    smoothing: float = Field(default=0.5, ge=0, le=1)
     shrinkage: Strength = 50
     estimate: Literal["multinomial", "share"] = "multinomial"
-    panel: float = Field(1.0, gt=0, le=1)
+    panel: float = Field(default=1.0, gt=0, le=1)
     max_history: Count = 5000
-    neighbours: int = Field(500, ge=0, lt=2**31)
+    neighbours: int = Field(default=500, ge=0, lt=2**31)
     count_repeats: bool = False
 
 
 class Recommend(Section):
-    top_n: int = Field(100, ge=1, le=MAX_TOP_N)
+    top_n: int = Field(default=100, ge=1, le=MAX_TOP_N)
     retrieval: Literal["auto", "exact"] = "auto"
 
 
 class Settings(Section):
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
     timezone: str = "UTC"
-    broadcast_rows: int = Field(1_000_000, ge=0)
+    broadcast_rows: int = Field(default=1_000_000, ge=0)
     input: Input = Input()
     output: Output = Output()
     model: Model = Model()

@@ -113,8 +113,8 @@ def collect_blocks(blocks: DataFrame) -> list[Block]:
     """Bring blocks to the driver. For summaries of a fixed size only."""
     pieces = sorted(blocks.collect())
     return [
-        decode_block(*address, bytearray().join(piece.payload for piece in same))
-        for address, same in groupby(pieces, key=lambda piece: piece[:3])
+        decode_block(to, kind, sender, bytearray().join(piece.payload for piece in same))
+        for (to, kind, sender), same in groupby(pieces, key=lambda piece: piece[:3])
     ]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Iterator
 from itertools import groupby
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,7 +21,7 @@ ALIGNMENT = 64
 def encode_block(block: Block) -> Iterator[pa.RecordBatch]:
     layout = [(name, array.dtype.str, array.shape) for name, array in block.arrays.items()]
     header = json.dumps(layout).encode()
-    parts: list[bytes | Array] = [len(header).to_bytes(8, "little"), header]
+    parts: list[Any] = [len(header).to_bytes(8, "little"), header]
     size = 8 + len(header)
     for array in block.arrays.values():
         padding = -size % ALIGNMENT

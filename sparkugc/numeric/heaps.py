@@ -13,7 +13,7 @@ LAST_INDEX = 2**INDEX_BITS - 1
 @compiled
 def pack_key(value: int, index: int) -> int:
     """Higher values of up to 32 bits come first, and then lower indices."""
-    return np.int64(value) << INDEX_BITS | (LAST_INDEX - index)  # type: ignore[return-value]
+    return np.int64(value) << INDEX_BITS | (LAST_INDEX - index)
 
 
 def unpack_keys(keys: Array) -> tuple[Array, Array]:

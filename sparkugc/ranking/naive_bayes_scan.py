@@ -44,7 +44,7 @@ class NaiveBayesScorer:
 
     def evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
         none = np.empty(0, np.int32)
-        empty = {
+        empty: Arrays = {
             "items": none,
             "starts": np.zeros(1, np.int64),
             "candidates": none,

@@ -145,7 +145,8 @@ class Training(Generic[Blocks]):
             # Averaging settles noise too, so more partitions need less decay.
             plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.75))
         train = Deferred("partition.train_partition", (plan, epoch, with_held_out))
-        merge = Deferred("owner.merge_rows", (plan, with_held_out, hand_to))
+        # The bridge keeps the full learning rate, since the decay depends on the partitions.
+        merge = Deferred("owner.merge_rows", (self.plan, with_held_out, hand_to))
         trained = exchange.run(train, exchange.only(self.prepared, "shard"), exchange.only(rows, "rows"))
         merged = exchange.keep(
             exchange.run(merge, trained, exchange.only(self.prepared, "request", "similarity", hand_to))

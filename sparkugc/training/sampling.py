@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -55,7 +56,7 @@ class Sampler:
         lines = len(line_starts) - 1
         steps = max(-(-len(pairs) // self.plan.batch_size), min(FEWEST_STEPS, lines // 8), 1)
         cuts = np.linspace(0, lines, min(steps, lines) + 1).astype(np.int64)
-        for first, last in zip(cuts[:-1], cuts[1:], strict=True):
+        for first, last in pairwise(cuts):
             starts = line_starts[first : last + 1]
             users = self.user[pairs[starts[:-1]]]
             draw = self._shared_negatives if self.plan.negatives > 1 else self._paired_negatives

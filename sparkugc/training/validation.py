@@ -18,8 +18,8 @@ def validate(held: HeldRows, user: Array, item: Array, held_out: Array, mass: Ar
     ranks, unconsumed = _estimated_ranks(held, user, item, held_out, mass, popularity)
     return {
         "validated": np.array(len(ranks)),
-        f"ndcg@{LIST_LENGTH}": np.sum((ranks < LIST_LENGTH) / np.log2(2 + ranks), dtype=np.float64),
-        "auc": np.sum(1 - ranks / np.maximum(unconsumed, 1), dtype=np.float64),
+        f"ndcg@{LIST_LENGTH}": np.array(np.sum((ranks < LIST_LENGTH) / np.log2(2 + ranks), dtype=np.float64)),
+        "auc": np.array(np.sum(1 - ranks / np.maximum(unconsumed, 1))),
     }
 
 
