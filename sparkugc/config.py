@@ -12,7 +12,7 @@ MAX_TOP_N = 10_000
 MAX_DIMENSIONS = 1024
 MAX_PARTITIONS = 4096
 
-ModelName = Literal["abcprec", "naive_bayes", "popularity"]
+ModelName = Literal["abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity"]
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Strength = Annotated[float, Field(ge=0)]

@@ -46,8 +46,20 @@ def share_in_taste(data, factors):
 
 def written_score(name, t, u, i, p):
     """docs/methods.md's table of models. `p` is the item's creator, and a missing one's rows are zero."""
+
+    def with_creator(c, v):
+        return t["b"][i, 0] + c @ t["g"][i] + c @ v
+
+    def matrix(name):
+        return t[name][0].view(3, 3) / 3**0.5
+
     equations = {
-        "abcprec": lambda: t["b"][i, 0] + t["c"][u] @ t["g"][i] + t["c"][u] @ t["v"][p],
+        "bpr": lambda: t["b"][i, 0] + t["c"][u] @ t["g"][i],
+        "vista": lambda: t["c"][u] @ t["g"][i] + t["f"][u] @ t["f"][p],
+        "fm": lambda: with_creator(t["c"][u], t["v"][p]) + t["b_p"][p, 0] + t["g"][i] @ t["v"][p] / 3**0.5,
+        "cprec": lambda: with_creator((torch.eye(3) + matrix("w_c")) @ t["x"][u], matrix("w_p") @ t["x"][p]),
+        "nbcprec": lambda: with_creator(t["c"][u], t["v"][p]),
+        "abcprec": lambda: with_creator(t["c"][u], t["v"][p]),
     }
     return equations[name]()
 

@@ -22,7 +22,7 @@ class Table:
 
     side: Side
     width: int
-    start: Literal["noise", "zero", "popularity"] = "noise"
+    start: Literal["noise", "zero", "popularity"] = "zero"
     penalised: bool = True
 
 
@@ -47,6 +47,9 @@ class FactorModel(ABC):
     @abstractmethod
     def tables(self) -> dict[str, Table]: ...
 
+    def has(self, side: Side) -> bool:
+        return any(table.side == side for table in self.tables().values())
+
     def query(self, user: Rows) -> Tensor:
         return user["c"]
 
@@ -57,24 +60,98 @@ class FactorModel(ABC):
         return item["b"][:, 0]
 
 
-ITEM_BIAS = Table("item", 1, start="popularity", penalised=False)
+ITEM_BIAS = Table("item", 1, "popularity", penalised=False)
 
 
-class Abcprec(FactorModel):
-    """b_i + c_u·g_i + c_u·v_p(i), with the penalty λ_s sim(u) ‖c_u - v_u‖²."""
-
-    bridged = ("c", "v")
+class Bpr(FactorModel):
+    """b_i + c_u·g_i"""
 
     def tables(self) -> dict[str, Table]:
-        return {
-            "c": Table("consumer", self.dimensions),
-            "v": Table("creator", self.dimensions, start="zero"),
-            "g": Table("item", self.dimensions, start="zero"),
-            "b": ITEM_BIAS,
-        }
+        return {"c": Table("consumer", self.dimensions, "noise"), "g": Table("item", self.dimensions), "b": ITEM_BIAS}
+
+    def key(self, item: Rows) -> Tensor:
+        return item["g"]
+
+
+class Nbcprec(Bpr):
+    """b_i + c_u·g_i + c_u·v_p(i)"""
+
+    def tables(self) -> dict[str, Table]:
+        return super().tables() | {"v": Table("creator", self.dimensions)}
 
     def key(self, item: Rows) -> Tensor:
         return item["g"] + item["v"]
 
 
-FACTOR_MODELS: dict[str, type[FactorModel]] = {"abcprec": Abcprec}
+class Abcprec(Nbcprec):
+    """Nbcprec's score, with the penalty λ_s sim(u) ‖c_u - v_u‖²."""
+
+    bridged = ("c", "v")
+
+
+class Fm(Nbcprec):
+    """b_i + b_p(i) + c_u·g_i + c_u·v_p(i) + g_i·v_p(i)"""
+
+    def tables(self) -> dict[str, Table]:
+        return super().tables() | {"b_p": Table("creator", 1)}
+
+    def bias(self, item: Rows) -> Tensor:
+        # The same model with g and v stored longer, and c shorter. At full weight this product
+        # grows with the square of each step, and training diverges.
+        affinity = (item["g"] * item["v"]).sum(dim=1) / self.dimensions**0.5
+        return item["b"][:, 0] + item["b_p"][:, 0] + affinity
+
+
+class Vista(FactorModel):
+    """c_u·g_i + f_u·f_p(i)"""
+
+    query_reads_creator_row = True
+
+    @property
+    def width(self) -> int:
+        return 2 * self.dimensions
+
+    def tables(self) -> dict[str, Table]:
+        size = self.dimensions
+        return {"c": Table("consumer", size, "noise"), "f": Table("creator", size, "noise"), "g": Table("item", size)}
+
+    def query(self, user: Rows) -> Tensor:
+        return _side_by_side(user["c"], user["f"])
+
+    def key(self, item: Rows) -> Tensor:
+        return _side_by_side(item["g"], item["f"])
+
+    def bias(self, item: Rows) -> Tensor:
+        return item["g"].new_zeros(len(item["g"]))
+
+
+class Cprec(FactorModel):
+    """Nbcprec's score, with c_u = W_c x_u and v_u = W_p x_u."""
+
+    query_reads_creator_row = True
+
+    def tables(self) -> dict[str, Table]:
+        size, matrix = self.dimensions, Table("model", self.dimensions**2, penalised=False)
+        return {"x": Table("creator", size, "noise"), "g": Table("item", size), "b": ITEM_BIAS, "w_c": matrix, "w_p": matrix}
+
+    def query(self, user: Rows) -> Tensor:
+        return user["x"] + self._times(user["w_c"], user["x"])
+
+    def key(self, item: Rows) -> Tensor:
+        return item["g"] + self._times(item["w_p"], item["x"])
+
+    def _times(self, stored: Tensor, core: Tensor) -> Tensor:
+        # Stored as W_c - I and W_p, times the root of K: they start at zero, and a step that suits
+        # a vector's entries suits theirs.
+        return core @ (stored[0].view(self.dimensions, self.dimensions).T / self.dimensions**0.5)
+
+
+def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
+    import torch
+
+    return torch.cat([left, right], dim=1)
+
+
+FACTOR_MODELS: dict[str, type[FactorModel]] = {
+    model.__name__.lower(): model for model in (Bpr, Vista, Fm, Cprec, Nbcprec, Abcprec)
+}

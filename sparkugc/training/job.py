@@ -50,6 +50,9 @@ def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
     given: dict[str, Any] = {
         "partitions": default_partitions(dataset.pair_count),
         **({"negatives": 1} if settings.train.loss == "bpr" else {}),
+        **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
+        # Drawing users applies the bridge once for each pair, not once for each user.
+        **({"bridge": 0.01} if settings.train.sampling == "users" else {}),
         **settings.train.model_dump(exclude_none=True, exclude={"own_items"}),
     }
     return Plan(model, dataset.user_count, dataset.item_count, dataset.pair_count, seed=settings.seed, **given)

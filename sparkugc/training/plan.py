@@ -44,6 +44,4 @@ class Plan:
         return {"consumer": self.users, "creator": self.users, "item": self.items, "model": 1}[side]
 
     def penalty(self, side: Side) -> float:
-        # Where a creator row is also the user's query, it is a user vector like any other.
-        is_creator_only = side == "creator" and not self.model.query_reads_creator_row
-        return (self.creator_l2 if is_creator_only else self.l2) or 0.0
+        return (self.creator_l2 if side == "creator" else self.l2) or 0.0

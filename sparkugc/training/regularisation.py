@@ -6,8 +6,8 @@ from dataclasses import replace
 from sparkugc.training.plan import Plan
 
 # Each loss has gradients of its own size.
-L2_SCALE = {"softmax": 0.35, "bpr": 0.05}
-CREATOR_L2_SCALE = {"softmax": 0.02, "bpr": 0.02}
+L2_SCALE = {"softmax": 0.35, "bpr": 0.08}
+CREATOR_L2_SCALE = 0.02
 CONSUMERS_PER_ITEM = (3, 150)
 CREATOR_L2_RANGE = (0.002, 1.0)
 
@@ -18,9 +18,12 @@ def regularised(plan: Plan, found: Mapping[str, float]) -> Plan:
         # The noise in an item's vector falls with the root of its consumers.
         consumers = _clamp(plan.pairs / max(found["active_items"], 1), CONSUMERS_PER_ITEM)
         plan = replace(plan, l2=L2_SCALE[plan.loss] / consumers**0.5)
+    if plan.creator_l2 is None and not plan.model.has("consumer"):
+        # The creator row is then the user's only vector.
+        plan = replace(plan, creator_l2=plan.l2)
     if plan.creator_l2 is None:
         plan = replace(
-            plan, creator_l2=_clamp(CREATOR_L2_SCALE[plan.loss] * _creator_tightness(found), CREATOR_L2_RANGE)
+            plan, creator_l2=_clamp(CREATOR_L2_SCALE * _creator_tightness(found), CREATOR_L2_RANGE)
         )
     return plan
 

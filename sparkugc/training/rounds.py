@@ -26,12 +26,12 @@ EPOCHS_WITHOUT_VALIDATION = 15
 FEWEST_EPOCHS = 5
 # The closing epoch takes smaller steps, which settles the noise of the earlier ones.
 CLOSING_RATE = 0.5
-# Adagrad alone leaves the steps of rare rows too long to settle.
+# Under the softmax, Adagrad alone leaves the steps of rare rows too long to settle.
 DECAY = 0.9
 DIVERGED = 3
 # Early stopping for each loss: the figure that it watches, the least gain that counts as a share
 # of the figure, and how many epochs without one end the training.
-WATCHED = {"softmax": ("ndcg@100", 0.01, 2), "bpr": ("auc", 0.0005, 5)}
+WATCHED = {"softmax": ("ndcg@100", 0.01, 2), "bpr": ("auc", 0.001, 4)}
 
 
 class Exchange(Protocol[Blocks]):
@@ -141,7 +141,7 @@ class Training(Generic[Blocks]):
 
     def _round(self, plan: Plan, epoch: int, rows: Blocks, with_held_out: bool, hand_to: str = "request") -> Blocks:
         exchange = self.exchange
-        if plan.optimizer == "adagrad":
+        if plan.loss == "softmax":
             # Averaging settles noise too, so more partitions need less decay.
             plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.75))
         train = Deferred("partition.train_partition", (plan, epoch, with_held_out))
