@@ -18,13 +18,10 @@ def regularised(plan: Plan, found: Mapping[str, float]) -> Plan:
         # The noise in an item's vector falls with the root of its consumers.
         consumers = _clamp(plan.pairs / max(found["active_items"], 1), CONSUMERS_PER_ITEM)
         plan = replace(plan, l2=L2_SCALE[plan.loss] / consumers**0.5)
-    if plan.creator_l2 is None and not plan.model.has("consumer"):
-        # The creator row is then the user's only vector.
-        plan = replace(plan, creator_l2=plan.l2)
     if plan.creator_l2 is None:
-        plan = replace(
-            plan, creator_l2=_clamp(CREATOR_L2_SCALE * _creator_tightness(found), CREATOR_L2_RANGE)
-        )
+        strength = _clamp(CREATOR_L2_SCALE * _creator_tightness(found), CREATOR_L2_RANGE)
+        # Without a consumer side the creator row is the user's only vector, which must stay free to learn.
+        plan = replace(plan, creator_l2=strength if plan.model.has("consumer") else min(strength, plan.penalty("item")))
     return plan
 
 

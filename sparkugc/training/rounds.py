@@ -124,10 +124,11 @@ class Training(Generic[Blocks]):
             # A round validates the rows that it starts from, which have had `epoch` epochs.
             trained = self._round(self.plan, epoch, rows, with_held_out=False)
             figures = self.course.curve[-1]
-            if figures[figure] >= best_value:
+            # A dip within the noise of validation is no reason to go back to an earlier epoch.
+            if figures[figure] >= best_value * (1 - least_gain):
                 if best is not rows:
                     self.exchange.release(best)
-                best, best_epoch, best_value = rows, epoch, figures[figure]
+                best, best_epoch, best_value = rows, epoch, max(best_value, figures[figure])
                 self.course.validation = {name: figures[name] for name, _, _ in WATCHED.values()}
             else:
                 self.exchange.release(rows)

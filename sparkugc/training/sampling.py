@@ -17,8 +17,8 @@ LINE_LENGTH = 8
 PROPOSAL_POWER = 0.5
 # A user who consumed nearly everything gets a masked negative instead of an endless search.
 NEGATIVE_TRIES = 16
-# Small logs take smaller batches, so that an epoch still has this many steps.
-FEWEST_STEPS = 32
+# Small partitions take smaller batches, so that an epoch still has this many steps.
+FEWEST_STEPS = 80
 
 
 @dataclass(frozen=True)
