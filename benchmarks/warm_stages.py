@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from sparkugc import Community
 from sparkugc.cluster.session import start_spark
-from sparkugc.config_file import load_settings
+from sparkugc.config.loading import load_settings
 from sparkugc.features.role_similarity import role_similarity
 from sparkugc.lake.manifest import MODEL, Manifest
 from sparkugc.lake.model_store import load_model

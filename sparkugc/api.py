@@ -3,16 +3,17 @@
 from collections.abc import Mapping
 from datetime import date as Date
 from functools import cached_property, partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.session import describe_tasks
-from sparkugc.config import Settings
-from sparkugc.config_file import parse_settings, run_date
+from sparkugc.config.loading import parse_settings, run_date
+from sparkugc.config.schema import Settings
 from sparkugc.dataset.build import build_dataset
 from sparkugc.errors import InputError, suggestion
+from sparkugc.evaluation.protocols import Protocol
 from sparkugc.features.shared import FEATURE_TABLES, Features
 from sparkugc.lake.inputs import read_inputs
 from sparkugc.lake.model_store import StoredModel
@@ -20,6 +21,11 @@ from sparkugc.progress import Progress
 from sparkugc.ranking.job import candidates, fallback, recommendations
 from sparkugc.recommenders import recommender_for
 from sparkugc.recommenders.base import Fitted
+
+if TYPE_CHECKING:
+    # Their libraries take seconds to import, which the nightly job should not pay.
+    from sparkugc.evaluation.comparison import Comparison
+    from sparkugc.evaluation.tuning import Tuned
 
 LIST_TABLES = ("recommendations", "fallback")
 
@@ -50,8 +56,8 @@ class Community:
         self._cluster = Cluster(spark, self.settings.broadcast_rows)
         try:
             with self.progress.stage("read"):
-                inputs = read_inputs(spark, self.settings, given)
-                self.dataset = build_dataset(self._cluster, inputs, self.settings, self.date)
+                self._inputs = read_inputs(spark, self.settings, given)
+                self.dataset = build_dataset(self._cluster, self._inputs, self.settings, self.date)
         except BaseException:
             self.close()
             raise
@@ -75,6 +81,22 @@ class Community:
     @cached_property
     def model(self) -> Fitted:
         return recommender_for(self.settings.model.name).fit(self.features, self.settings)
+
+    def evaluate(self) -> "Comparison":
+        """Compare the models of `evaluate.models`."""
+        from sparkugc.evaluation.comparison import compare_models
+
+        return compare_models(self.protocol, self.progress)
+
+    def tune(self) -> list["Tuned"]:
+        """Search the settings of each of `tune.models`. The best model comes first."""
+        from sparkugc.evaluation.tuning import tune_models
+
+        return tune_models(self.protocol, self.progress)
+
+    @property
+    def protocol(self) -> Protocol:
+        return Protocol(self._inputs, self.dataset, self.settings, self.date)
 
     def use_model(self, stored: StoredModel) -> None:
         """Rank with a model from the lake instead of fitting one."""

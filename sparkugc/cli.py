@@ -6,7 +6,8 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from sparkugc.config_file import load_settings, redact, run_date
+from sparkugc.config.loading import load_settings, run_date
+from sparkugc.config.secrets import redact
 from sparkugc.errors import SparkugcError
 from sparkugc.progress import log
 
@@ -15,6 +16,8 @@ JOBS = {
     "features": "publish the four feature tables",
     "train": "fit and store the model",
     "recommend": "publish lists from the newest stored model",
+    "evaluate": "compare models offline, and write a report",
+    "tune": "search for better settings, and write them as TOML",
     "sql": "query the published tables",
 }
 
@@ -62,6 +65,10 @@ def _dispatch(options: Namespace) -> None:
 
         with sql_settings(spark, {"spark.sql.session.timeZone": settings.timezone}):
             print_query(open_storage(spark, str(settings.output.path)), options.query, options.format, sys.stdout)
+    elif options.command in ("evaluate", "tune"):
+        from sparkugc import studies
+
+        getattr(studies, options.command)(spark, settings, day)
     else:
         from sparkugc import pipeline
 

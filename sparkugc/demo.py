@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from sparkugc import pipeline
 from sparkugc.cluster.session import start_spark
-from sparkugc.config_file import load_settings
+from sparkugc.config.loading import load_settings
 from sparkugc.errors import InputError
 from sparkugc.lake.query import print_query
 from sparkugc.lake.storage import open_storage

@@ -9,8 +9,8 @@ from datetime import UTC, date, datetime
 from pyspark.sql import SparkSession
 
 from sparkugc.api import LIST_TABLES, Community
-from sparkugc.config import Settings
-from sparkugc.config_file import settings_json
+from sparkugc.config.schema import Settings
+from sparkugc.config.secrets import settings_json
 from sparkugc.dataset.build import start_of
 from sparkugc.errors import InputError
 from sparkugc.features.shared import FEATURE_TABLES
@@ -19,7 +19,7 @@ from sparkugc.lake.manifest import Entry, Manifest
 from sparkugc.lake.model_store import StoredModel, load_model, store_model
 from sparkugc.lake.publication import Publication, publishing
 from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.storage import open_storage
+from sparkugc.lake.storage import Storage, open_storage
 from sparkugc.progress import log
 from sparkugc.recommenders import recommender_for
 
@@ -55,7 +55,7 @@ def train(spark: SparkSession, settings: Settings, day: date) -> None:
 
 
 def recommend(spark: SparkSession, settings: Settings, day: date) -> None:
-    storage = open_storage(spark, str(settings.output.path))
+    storage = open_output(spark, settings)
     origin = Manifest.read(storage).model_up_to(day.isoformat())
     if origin is None:
         raise InputError(f"output.path: {storage.root} has no model up to {day}. Start with `train` or `run`.")
@@ -70,34 +70,37 @@ def recommend(spark: SparkSession, settings: Settings, day: date) -> None:
 @contextmanager
 def started(command: str, spark: SparkSession, settings: Settings, day: date) -> Iterator[Run]:
     """Read and check the input, take the output, and publish what the block adds."""
-    now = datetime.now(UTC)
-    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
-    storage = open_storage(spark, str(settings.output.path))
-    check_output_apart(spark, settings)
+    entry, record = new_run(command, settings, day)
+    storage = open_output(spark, settings)
     with ExitStack() as stack:
         # Locking writes to the output, so a new one is locked only once the input has proved sound.
         in_use = Manifest.read(storage).current is not None
         if in_use:
             stack.enter_context(storage.lock())
-        community = stack.enter_context(Community(settings=settings, date=day, spark=spark))
+        community = stack.enter_context(read_community(spark, settings, day, record))
         if not in_use:
             stack.enter_context(storage.lock())
-        dataset = community.dataset
-        log.info(
-            "%s: %s users, %s items, %s pairs.",
-            day,
-            *(f"{dataset.counts[name]:,}" for name in ("users", "items", "pairs")),
-        )
-        record = RunRecord(
-            started_at=now,
-            events_before=start_of(day, settings.timezone) if dataset.has_times else None,
-            settings=settings_json(settings),
-            counts=dataset.counts,
-            dropped=dataset.dropped,
-            stage_seconds=community.progress.seconds,
-        )
         yield Run(community, stack.enter_context(publishing(storage, entry, record)), record)
-    log.info("Published run %s for %s in %s.", entry.run_id, day, storage.root)
+
+
+def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
+    now = datetime.now(UTC)
+    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
+    return entry, RunRecord(started_at=now, settings=settings_json(settings))
+
+
+def open_output(spark: SparkSession, settings: Settings) -> Storage:
+    check_output_apart(spark, settings)
+    return open_storage(spark, str(settings.output.path))
+
+
+def read_community(spark: SparkSession, settings: Settings, day: date, record: RunRecord) -> Community:
+    community = Community(settings=settings, date=day, spark=spark)
+    dataset = community.dataset
+    log.info(f"{day}: {dataset.user_count:,} users, {dataset.item_count:,} items, {dataset.pair_count:,} pairs.")
+    record.events_before = start_of(day, settings.timezone) if dataset.has_times else None
+    record.counts, record.dropped, record.stage_seconds = dataset.counts, dataset.dropped, community.progress.seconds
+    return community
 
 
 def _train(this: Run) -> None:

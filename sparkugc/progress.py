@@ -12,18 +12,23 @@ HEARTBEAT_SECONDS = 15
 
 
 class Progress:
-    def __init__(self, describe_tasks: Callable[[], str]) -> None:
+    """Without `describe_tasks` it says nothing, for stages inside a larger one."""
+
+    def __init__(self, describe_tasks: Callable[[], str] | None = None) -> None:
         self.seconds: dict[str, float] = {}
         self._describe_tasks = describe_tasks
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
+        if (describe_tasks := self._describe_tasks) is None:
+            yield
+            return
         start = time.perf_counter()
         finished = threading.Event()
 
         def beat() -> None:
             while not finished.wait(HEARTBEAT_SECONDS):
-                log.info("%s: %.0f s so far%s", name, time.perf_counter() - start, self._describe_tasks())
+                log.info("%s: %.0f s so far%s", name, time.perf_counter() - start, describe_tasks())
 
         threading.Thread(target=beat, daemon=True).start()
         try:

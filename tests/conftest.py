@@ -1,4 +1,14 @@
+import logging
+
 import pytest
+
+
+@pytest.fixture(autouse=True)
+def restore_logging():
+    """The command takes over the package's logger."""
+    yield
+    logger = logging.getLogger("sparkugc")
+    logger.handlers, logger.propagate = [], True
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,6 @@
 """The commands, and what they leave in the output folder."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import duckdb
 import pandas as pd
 import pytest
+from commands import command, current, latest
 from logs import Log, random_log
 
 from sparkugc.cli import main
@@ -17,26 +17,6 @@ from sparkugc.cli import main
 pytestmark = pytest.mark.usefixtures("spark")
 ROOT = Path(__file__).parents[1]
 QUICK = "[model]\nname = 'abcprec'\n[train]\nepochs = 2\n[recommend]\ntop_n = 5"
-
-
-@pytest.fixture(autouse=True)
-def restore_logging():
-    yield
-    logger = logging.getLogger("sparkugc")
-    logger.handlers, logger.propagate = [], True
-
-
-def command(name, conf, *rest, date="2024-01-01", **settings):
-    overrides = [part for key, value in settings.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
-    return main([name, str(conf), *rest, "--date", date, *overrides])
-
-
-def current(out):
-    return json.loads((out / "current.json").read_text())
-
-
-def latest(out, table):
-    return pd.concat(pd.read_parquet(out / file) for file in current(out)["tables"][table]["files"])
 
 
 def same_lists(first, second):

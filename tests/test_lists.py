@@ -9,7 +9,7 @@ from brute_force import Site
 from logs import Log, Planted, frame, planted, random_log
 
 from sparkugc import Community
-from sparkugc.config import ModelName
+from sparkugc.config.schema import ModelName
 from sparkugc.errors import TrainingError
 
 MODELS = get_args(ModelName)

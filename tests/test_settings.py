@@ -5,8 +5,9 @@ from pathlib import Path
 import pytest
 from pydantic import BaseModel
 
-from sparkugc.config import Settings
-from sparkugc.config_file import load_settings, settings_json
+from sparkugc.config.loading import load_settings
+from sparkugc.config.schema import Settings
+from sparkugc.config.secrets import settings_json
 from sparkugc.errors import InputError
 
 ROOT = Path(__file__).parents[1]
@@ -53,6 +54,11 @@ def test_spark_properties_are_flattened_and_prefixed(conf):
         ("timezone=Mars/Olympus", "timezone: 'Mars/Olympus' is no time zone"),
         ("model=abcprec", "model: should be a section"),
         ("output.path.x=1", "path is a value, not a section"),
+        ("evaluate.models=['abcprec_h3']", "evaluate.models: no model or variant is called 'abcprec_h3'"),
+        ("evaluate.variants.mine.train.l3=1", "evaluate.variants.mine: train: unknown key 'l3'"),
+        ("evaluate.variants.mine.train.own_items=true", "cannot differ between models"),
+        ("evaluate.metric=ndcg@7", "'ndcg@7' is not measured"),
+        ("tune.grid.train.l2=[-1]", "tune.grid: train.l2: should be greater"),
         ("top_n", "write it as key=value"),
     ],
 )

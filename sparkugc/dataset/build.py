@@ -1,6 +1,6 @@
 """From input tables to a dataset: the cut at the run date, the checks, and the indices."""
 
-from datetime import date, datetime, time
+from datetime import date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
 from pyspark.sql import Column, DataFrame
@@ -9,7 +9,7 @@ from pyspark.sql import functions as F
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.cluster.session import sql_settings
-from sparkugc.config import Settings
+from sparkugc.config.schema import Settings
 from sparkugc.dataset.checks import check_catalogue, check_events
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.dataset.splits import validation_sample
@@ -23,13 +23,19 @@ def start_of(day: date, timezone: str) -> datetime:
     return datetime.combine(day, time(), ZoneInfo(timezone))
 
 
+def events_of_day(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> DataFrame:
+    """user_id, item_id: the distinct pairs of one day."""
+    on_day = ~_before(day, settings.timezone) & _before(day + timedelta(days=1), settings.timezone)
+    with sql_settings(cluster.spark, reading_settings(settings)):
+        return cluster.keep(inputs.events.where(on_day).select("user_id", "item_id").distinct())
+
+
 def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> Dataset:
-    cut = start_of(day, settings.timezone)
-    before_cut = F.col("time") < int(cut.timestamp()) * 10**6
+    before_cut = _before(day, settings.timezone)
     with sql_settings(cluster.spark, reading_settings(settings)):
         with explained("input.interactions"):
             grouped = cluster.keep(_group_events(inputs, before_cut))
-        counts, dropped = check_events(grouped, cut)
+        counts, dropped = check_events(grouped, start_of(day, settings.timezone))
         raw_pairs = grouped.where(F.col("fate") == "kept").select("user_id", "item_id", "events")
         with explained("input.items"):
             catalogue = cluster.keep(_catalogue(inputs, raw_pairs, before_cut))
@@ -74,6 +80,10 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         counts,
         dropped,
     )
+
+
+def _before(day: date, timezone: str) -> Column:
+    return F.col("time") < int(start_of(day, timezone).timestamp()) * 10**6
 
 
 def _with_preferences(users: DataFrame, inputs: Inputs) -> DataFrame:

@@ -1,6 +1,8 @@
 """The indexed log that every later stage reads."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, field, replace
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -32,6 +34,12 @@ class Dataset:
     def useful_tasks(self) -> int:
         """As many tasks as can run at once, or fewer for a small log."""
         return min(self.cluster.slots, 1 + self.pair_count // FEWEST_PAIRS_PER_TASK)
+
+    @contextmanager
+    def scoped(self) -> Iterator["Dataset"]:
+        """The same log. Whatever is computed from it in the block is freed when the block ends."""
+        with closing(Cluster(self.cluster.spark, self.cluster.broadcast_rows)) as cluster:
+            yield replace(self, cluster=cluster)
 
     def with_ids(self, frame: DataFrame) -> DataFrame:
         """Replace the index columns, such as `user` or `given_item`, by `user_id` or `given_item_id`."""

@@ -1,7 +1,14 @@
 """Holding pairs out. Every choice is a hash of the pair, so none depends on row order or partitions."""
 
-from pyspark.sql import Column
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+
+from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
+
+from sparkugc.dataset.dataset import Dataset
 
 VALIDATION_SHARE = 0.05
 MOST_VALIDATED = 20_000
@@ -9,5 +16,39 @@ MOST_VALIDATED = 20_000
 
 def validation_sample(pair_count: int, seed: int) -> Column:
     """The pairs on which training stops early."""
-    share = min(VALIDATION_SHARE, MOST_VALIDATED / pair_count)
-    return F.pmod(F.xxhash64("user", "item", F.lit(seed)), F.lit(2**30)) < int(share * 2**30)
+    return hashed_sample(min(VALIDATION_SHARE, MOST_VALIDATED / max(pair_count, 1)), seed, "user", "item")
+
+
+def hashed_sample(share: float, seed: int, *keys: str) -> Column:
+    return F.pmod(F.xxhash64(*keys, F.lit(seed)), F.lit(2**30)) < int(share * 2**30)
+
+
+def mark_test_pairs(pairs: DataFrame, share: float, repeats: Sequence[int], salt: str) -> DataFrame:
+    """Add `is_test`: whether any of these repeats tests on the pair.
+
+    A repeat takes the `share` of each user's pairs, and at least one from a user who has
+    three. All repeats draw from the same half of a user's pairs, which is itself drawn at random.
+    So each is a fair draw, and however many there are, half the log is never tested and can be tuned on.
+    """
+    length = F.count("*").over(Window.partitionBy("user"))
+    pooled = pairs.withColumns({"length": length, "in_pool": _place(salt) <= F.floor(length / 2)})
+    wanted = F.greatest(F.round(F.col("length") * share), (F.col("length") >= 3).cast("int"))
+    chosen = (_place(f"{salt} {repeat}", F.desc("in_pool")) <= wanted for repeat in repeats)
+    return pooled.select(*pairs.columns, (F.col("in_pool") & reduce(or_, chosen)).alias("is_test"))
+
+
+def training_part(dataset: Dataset, marked: DataFrame, seed: int, one_per_user: bool) -> Dataset:
+    """The dataset without its test pairs, and with its own pairs for early stopping."""
+    pairs = marked.where(~F.col("is_test")).drop("is_test")
+    pair_count = pairs.count()
+    held_out = validation_sample(pair_count, seed)
+    if one_per_user:
+        validated = hashed_sample(min(1, MOST_VALIDATED / dataset.user_count), seed, "user")
+        held_out = validated & (_place(f"validation {seed}") == 1)
+    return replace(dataset, pairs=dataset.cluster.keep(pairs.withColumn("held_out", held_out)), pair_count=pair_count)
+
+
+def _place(salt: str, *first: Column) -> Column:
+    """A pair's place, from 1, in a shuffle of its user's pairs."""
+    order = Window.partitionBy("user").orderBy(*first, F.xxhash64(F.lit(salt), "user", "item"), "item")
+    return F.row_number().over(order)

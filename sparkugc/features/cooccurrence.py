@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import gather, table_schema, tabulate
 from sparkugc.cluster.numbering import number_rows
-from sparkugc.config import NaiveBayes
+from sparkugc.config.schema import NaiveBayes
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.counting.neighbours import count_neighbours, index_consumers, index_histories
 

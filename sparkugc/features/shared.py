@@ -1,10 +1,13 @@
 """One dataset's features, each computed once and only if something asks for it."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 
 from pyspark.sql import DataFrame
 
-from sparkugc.config import NaiveBayes
+from sparkugc.config.schema import NaiveBayes
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.cooccurrence import Cooccurrence, cooccurrence
 from sparkugc.features.coverage import coverage
@@ -18,24 +21,31 @@ FEATURE_TABLES = ("popularity", "coverage", "role_similarity", "cooccurrence")
 class Features:
     def __init__(self, dataset: Dataset, progress: Progress) -> None:
         self.dataset, self.progress = dataset, progress
-        self._keep = dataset.cluster.keep
         self._cooccurrences: dict[tuple[float, int, int], Cooccurrence] = {}
+
+    @contextmanager
+    def scoped(self) -> Iterator["Features"]:
+        """Shares what is computed already, and frees what is added in the block."""
+        with self.dataset.scoped() as dataset:
+            inner = copy(self)
+            inner.dataset, inner._cooccurrences = dataset, dict(self._cooccurrences)
+            yield inner
 
     @cached_property
     def popularity(self) -> DataFrame:
         with self.progress.stage("popularity"):
-            return self._keep(popularity(self.dataset))
+            return self.dataset.cluster.keep(popularity(self.dataset))
 
     @cached_property
     def coverage(self) -> DataFrame:
         counts = self.popularity
         with self.progress.stage("coverage"):
-            return self._keep(coverage(self.dataset, counts))
+            return self.dataset.cluster.keep(coverage(self.dataset, counts))
 
     @cached_property
     def role_similarity(self) -> DataFrame:
         with self.progress.stage("role_similarity"):
-            return self._keep(role_similarity(self.dataset))
+            return self.dataset.cluster.keep(role_similarity(self.dataset))
 
     def cooccurrence(self, settings: NaiveBayes) -> Cooccurrence:
         key = settings.panel, settings.max_history, settings.neighbours
@@ -43,7 +53,7 @@ class Features:
             needed = self.popularity, self.coverage if settings.panel < 1 else None
             with self.progress.stage("cooccurrence"):
                 found = cooccurrence(self.dataset, *needed, settings)
-                self._cooccurrences[key] = Cooccurrence(self._keep(found.counts), found.totals)
+                self._cooccurrences[key] = Cooccurrence(self.dataset.cluster.keep(found.counts), found.totals)
         return self._cooccurrences[key]
 
     def table(self, name: str, settings: NaiveBayes) -> DataFrame:

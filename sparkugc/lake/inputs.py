@@ -8,7 +8,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, NullType, StringType
 
 from sparkugc.cluster.session import sql_settings
-from sparkugc.config import Interactions, Items, Settings
+from sparkugc.config.schema import Interactions, Items, Settings
 from sparkugc.errors import InputError
 from sparkugc.lake.columns import epoch_micros, id_column, require_column, time_source
 from sparkugc.lake.sources import explained, open_source

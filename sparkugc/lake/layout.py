@@ -5,13 +5,13 @@ from pathlib import Path, PurePosixPath
 from pyspark.sql import SparkSession
 
 from sparkugc.cluster.session import hadoop_path
-from sparkugc.config import Settings
+from sparkugc.config.schema import Settings
 from sparkugc.errors import InputError
 from sparkugc.lake.sources import explained
 
 TABLES = (
     "recommendations", "fallback", "popularity", "coverage", "role_similarity", "cooccurrence",
-    "user_vectors", "item_vectors", "runs",
+    "user_vectors", "item_vectors", "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
 
 

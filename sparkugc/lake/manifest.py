@@ -10,6 +10,8 @@ FORMAT_VERSION = 1
 FILE = "current.json"
 # The stored model has an entry like a table's, but no folder by date.
 MODEL = "model"
+# What these commands publish does not depend on the night's model, so a whole run leaves it standing.
+SIDE_COMMANDS = ("features", "evaluate")
 
 
 @dataclass(frozen=True)
@@ -72,17 +74,22 @@ class Manifest:
         """With this run's tables in place of the date's earlier ones."""
         before = self.dates.get(run.run_date, {})
         # A whole run replaces all that models wrote for the date, so no other model's tables linger.
-        kept = {table: entry for table, entry in before.items() if run.command != "run" or entry.command == "features"}
+        kept = {
+            table: entry for table, entry in before.items() if run.command != "run" or entry.command in SIDE_COMMANDS
+        }
         dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
         is_current = run in Manifest(run, dates).latest().values()
+        if run.command == "evaluate":
+            # Readers take the current run for the one whose lists they serve.
+            is_current = self.current is None or (is_current and self.current.command == "evaluate")
         return Manifest(run if is_current else self.current, dates)
 
     def latest(self) -> dict[str, Entry]:
-        """Each table's newest date. Only `features` outlives a later whole run that lacks its tables."""
+        """Each table's newest date. A whole run ends the tables of earlier models."""
         latest: dict[str, Entry] = {}
         for _, entries in sorted(self.dates.items()):
             if any(entry.command == "run" for entry in entries.values()):
-                latest = {table: entry for table, entry in latest.items() if entry.command == "features"}
+                latest = {table: entry for table, entry in latest.items() if entry.command in SIDE_COMMANDS}
             latest |= entries
         return latest
 

@@ -13,11 +13,12 @@ from dataclasses import asdict
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.config_file import redact
+from sparkugc.config.secrets import redact
 from sparkugc.errors import InputError
 from sparkugc.lake.manifest import MODEL, Entry, Manifest
 from sparkugc.lake.runs import RunRecord
 from sparkugc.lake.storage import Storage
+from sparkugc.progress import log
 
 JOURNAL = "_journal.json"
 STAGING = "_staging"
@@ -61,6 +62,7 @@ def publishing(storage: Storage, run: Entry, record: RunRecord) -> Iterator[Publ
             _undo_unfinished(storage, record, redact(str(error).strip()[:2000]) or type(error).__name__)
         raise
     storage.delete(JOURNAL)
+    log.info("Published run %s for %s in %s.", run.run_id, run.run_date, storage.root)
 
 
 def _undo_unfinished(storage: Storage, record: RunRecord, reason: str) -> None:

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkugc.config import Source
+from sparkugc.config.schema import Source
 from sparkugc.errors import InputError
 
 FORMAT_OF_EXTENSION = {

@@ -47,6 +47,11 @@ class FactorModel(ABC):
     @abstractmethod
     def tables(self) -> dict[str, Table]: ...
 
+    @property
+    def strengths(self) -> list[str]:
+        """The settings that regularise this model."""
+        return ["l2", *["creator_l2"] * self.has("creator"), *["bridge"] * bool(self.bridged)]
+
     def has(self, side: Side) -> bool:
         return any(table.side == side for table in self.tables().values())
 
@@ -132,7 +137,13 @@ class Cprec(FactorModel):
 
     def tables(self) -> dict[str, Table]:
         size, matrix = self.dimensions, Table("model", self.dimensions**2, penalised=False)
-        return {"x": Table("creator", size, "noise"), "g": Table("item", size), "b": ITEM_BIAS, "w_c": matrix, "w_p": matrix}
+        return {
+            "x": Table("creator", size, "noise"),
+            "g": Table("item", size),
+            "b": ITEM_BIAS,
+            "w_c": matrix,
+            "w_p": matrix,
+        }
 
     def query(self, user: Rows) -> Tensor:
         return user["x"] + self._times(user["w_c"], user["x"])

@@ -13,7 +13,7 @@ from sparkugc.numeric.blocks import Array, Arrays, Block
 from sparkugc.numeric.compiled import compiled, compiled_unordered
 from sparkugc.ranking.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
 from sparkugc.ranking.lists import Lists, least_score, offer, score_key
-from sparkugc.ranking.scan import Audience
+from sparkugc.ranking.scan import Audience, DenseScores
 
 # A tile's vectors share one scale. A tile of rounded keys stays in the first-level cache.
 TILE_USERS, TILE_ITEMS = 128, 256
@@ -52,6 +52,12 @@ class FactorScorer:
             keys, small_keys._replace(values=grouped.transpose(0, 2, 1).copy()),
             items["bias"][order], items["item"][order], items["creator"][order],
         )  # fmt: skip
+
+    def dense(self, audience: Audience, items: Arrays, extra: dict[str, Block]) -> DenseScores:
+        # Rounded from double precision, equal items tie wherever they fall in the product.
+        queries = np.column_stack([audience.users["vector"], np.ones(len(audience.users["user"]))])
+        keys = np.column_stack([items["vector"], items["bias"].astype(np.float64)])
+        return lambda rows, columns: (queries[rows] @ keys[columns].T).astype(np.float32)
 
 
 def _norms(vectors: Array) -> Array:

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StructType
 
-from sparkugc.cluster.exchange import TableStep, pack, table_schema, tabulate
+from sparkugc.cluster.exchange import TableStep, pack, route, table_schema, tabulate
 from sparkugc.dataset.dataset import Dataset
-from sparkugc.ranking.scan import Scorer, rank_users
+from sparkugc.ranking.scan import REPEAT, Scorer, rank_users
 
 # What bounds a task's memory: its users' lists and histories, and one block of items.
 LIST_ROWS_PER_TASK = 6_400_000
@@ -43,14 +43,15 @@ def candidates(dataset: Dataset, popularity: DataFrame) -> DataFrame:
 
 
 def recommendations(dataset: Dataset, ranker: Ranker, source: str, top_n: int) -> DataFrame:
-    users_per_task = min(USERS_PER_TASK, LIST_ROWS_PER_TASK // top_n)
-    lists = scan(dataset, ranker, partial(rank_users, ranker.scorer, top_n), SCHEMA, users_per_task)
+    history = dataset.pairs.select("user", "item", "events")
+    lists = scan(dataset, ranker, history, partial(rank_users, ranker.scorer, top_n), SCHEMA, top_n)
     table = _with_item_ids(dataset, lists).join(
         dataset.per_user(dataset.users.select("user", "user_id")), "user", "inner"
     )
     if max(dataset.user_count, dataset.item_count) > dataset.cluster.broadcast_rows:
         # Joins by shuffle lose the order that lets a reader skip to one user.
-        table = table.repartition(F.floor(F.col("user") / users_per_task)).sortWithinPartitions("user", "rank")
+        parts, user_part = _user_ranges(dataset, top_n)
+        table = route(table.withColumn("to", user_part), parts).sortWithinPartitions("user", "rank")
     source_column = F.when(F.col("is_fallback"), "fallback").otherwise(source).alias("source")
     return table.select("user_id", "rank", "item_id", "creator_id", "score", source_column)
 
@@ -69,20 +70,33 @@ def fallback(dataset: Dataset, candidates: DataFrame, top_n: int) -> DataFrame:
     )
 
 
-def scan(dataset: Dataset, ranker: Ranker, step: TableStep, schema: StructType, users_per_task: int) -> DataFrame:
+def scan(
+    dataset: Dataset,
+    ranker: Ranker,
+    history: DataFrame,
+    step: TableStep,
+    schema: StructType,
+    top_n: int,
+    twice: bool = False,
+) -> DataFrame:
     """Run a step on each range of users, with their histories and the stream of item blocks."""
-    busy = dataset.useful_tasks
-    needed = max(dataset.user_count / users_per_task, dataset.pair_count / PAIRS_PER_TASK)
-    parts = busy * ceil(needed / busy)
-    # Ranges of users, not strides: each file then holds its own range of ids.
-    user_part = F.floor(F.col("user") / ceil(dataset.user_count / parts))
-    blocks = max(busy, ceil((ranker.values + 8 * dataset.item_count) / VALUES_PER_BLOCK))
+    parts, user_part = _user_ranges(dataset, top_n)
+    blocks = max(dataset.useful_tasks, ceil((ranker.values + 8 * dataset.item_count) / VALUES_PER_BLOCK))
     streamed = pack(ranker.items, F.col("item") % blocks, blocks, "items")
     if ranker.extra:
         streamed = streamed.union(ranker.extra(blocks))
-    users = pack(ranker.users, user_part, parts, "users")
-    history = pack(dataset.pairs.select("user", "item", "events"), user_part, parts, "history")
-    return tabulate(step, schema, parts, users, history, streamed=streamed)
+    if twice:
+        streamed = streamed.withColumn("sender", F.explode(F.array("sender", F.col("sender") + REPEAT)))
+    own = pack(ranker.users, user_part, parts, "users"), pack(history, user_part, parts, "history")
+    return tabulate(step, schema, parts, *own, streamed=streamed)
+
+
+def _user_ranges(dataset: Dataset, top_n: int) -> tuple[int, Column]:
+    """How many tasks rank, and each user's. Ranges, not strides: each file then holds its own range of ids."""
+    users_per_task = min(USERS_PER_TASK, LIST_ROWS_PER_TASK // top_n)
+    needed = max(dataset.user_count / users_per_task, dataset.pair_count / PAIRS_PER_TASK)
+    parts = dataset.useful_tasks * ceil(needed / dataset.useful_tasks)
+    return parts, F.floor(F.col("user") / ceil(dataset.user_count / parts)).cast("int")
 
 
 def _with_item_ids(dataset: Dataset, frame: DataFrame) -> DataFrame:

@@ -10,7 +10,7 @@ from sparkugc.numeric.blocks import Array, Arrays, Block
 from sparkugc.numeric.compiled import compiled
 from sparkugc.numeric.sparse import find, pair_order
 from sparkugc.ranking.lists import Lists, offer, score_key
-from sparkugc.ranking.scan import Audience
+from sparkugc.ranking.scan import Audience, DenseScores
 
 # At λ = 1 the odds are infinite.
 HIGHEST_SMOOTHING = 1 - 1e-6
@@ -39,10 +39,15 @@ class NaiveBayesScorer:
     def offer(self, lists: Lists, audience: Audience, items: Arrays, extra: dict[str, Block]) -> None:
         order = np.lexsort((items["item"], -items["prior"]))
         ids, creators, priors = (items[name][order] for name in ("item", "creator", "prior"))
-        evidence = self.evidence(audience, ids, extra)
+        evidence = self._evidence(audience, ids, extra)
         _scan(lists, audience.personal, evidence, ids, creators, priors)
 
-    def evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
+    def dense(self, audience: Audience, items: Arrays, extra: dict[str, Block]) -> DenseScores:
+        evidence = self._evidence(audience, items["item"], extra)
+        places = np.arange(len(items["item"]))
+        return lambda rows, columns: _dense(evidence, rows, places[columns], items["prior"])
+
+    def _evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
         none = np.empty(0, np.int32)
         empty: Arrays = {
             "items": none,
@@ -88,7 +93,7 @@ def _odds(smoothing: Array) -> Array:
 
 
 @compiled
-def add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
+def _add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
     """Add one user's terms to `sums`, all zero before. Lists the places that rose in `met`."""
     count = 0
     odds = evidence.odds[row]
@@ -108,11 +113,24 @@ def add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
 
 
 @compiled
+def _dense(evidence: Evidence, rows: Array, places: Array, priors: Array) -> Array:
+    scores = np.empty((len(rows), len(places)), np.float32)
+    sums, met = np.zeros(len(priors) + 1), np.empty(len(priors) + 2, np.int32)
+    for line, row in enumerate(rows):
+        count = _add_evidence(evidence, row, sums, met)
+        for column, place in enumerate(places):
+            scores[line, column] = priors[place] + sums[place]
+        for place in met[:count]:
+            sums[place] = 0
+    return scores
+
+
+@compiled
 def _scan(lists: Lists, rows: Array, evidence: Evidence, items: Array, creators: Array, priors: Array) -> None:
     sums = np.zeros(len(items) + 1)
     met = np.empty(len(items) + 2, np.int32)
     for row in rows:
-        count = add_evidence(evidence, row, sums, met)
+        count = _add_evidence(evidence, row, sums, met)
         for place in met[:count]:
             if place < len(items):
                 key = score_key(priors[place] + sums[place], items[place])

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from pyspark.sql import DataFrame
 
-from sparkugc.config import Settings
+from sparkugc.config.schema import Settings
 from sparkugc.features.shared import Features
 from sparkugc.ranking.job import Ranker
 from sparkugc.training.rounds import Course

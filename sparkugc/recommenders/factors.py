@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
-from sparkugc.config import Settings
+from sparkugc.config.schema import Settings
 from sparkugc.features.shared import Features
 from sparkugc.models.factors import FACTOR_MODELS
 from sparkugc.ranking.factor_scan import FactorScorer

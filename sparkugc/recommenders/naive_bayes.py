@@ -4,7 +4,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import gather
-from sparkugc.config import NaiveBayes, Settings
+from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.features.shared import Features
 from sparkugc.ranking.job import Ranker, candidates
 from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer, index_lifts

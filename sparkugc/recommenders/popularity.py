@@ -2,7 +2,7 @@
 
 from pyspark.sql import functions as F
 
-from sparkugc.config import Settings
+from sparkugc.config.schema import Settings
 from sparkugc.features.shared import Features
 from sparkugc.ranking.job import Ranker, candidates
 from sparkugc.ranking.scan import PopularityScorer

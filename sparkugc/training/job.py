@@ -23,7 +23,7 @@ from sparkugc.cluster.exchange import (
     table_schema,
     tabulate,
 )
-from sparkugc.config import MAX_PARTITIONS, Settings
+from sparkugc.config.schema import MAX_PARTITIONS, Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.models.factors import FactorModel
 from sparkugc.numeric.blocks import Arrays, Block, Step, of_kind

@@ -110,7 +110,7 @@ class Training(Generic[Blocks]):
         closing = replace(self.plan, learning_rate=self.plan.learning_rate * CLOSING_RATE)
         final = self._round(closing, epochs, rows, with_held_out=True, hand_to="export")
         exchange.release(rows)
-        names = ("partitions", "learning_rate", "l2", "creator_l2", "bridge")
+        names = ["partitions", "learning_rate", *self.plan.model.strengths]
         self.course.chosen = {name: getattr(self.plan, name) for name in names} | {"epochs": epochs + 1}
         return final
 

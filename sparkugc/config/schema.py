@@ -13,6 +13,8 @@ MAX_DIMENSIONS = 1024
 MAX_PARTITIONS = 4096
 
 ModelName = Literal["abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity"]
+USUAL_CONTENDERS = ("popularity", "naive_bayes", "bpr", "vista", "fm", "cprec", "nbcprec", "abcprec_h1", "abcprec_h2")
+LIST_METRICS = ("precision", "recall", "ndcg", "map", "mrr", "hit_rate")
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Strength = Annotated[float, Field(ge=0)]
@@ -92,6 +94,23 @@ class Train(Section):
     batch_size: int | None = Field(default=None, ge=1, le=2**18)
     max_epochs: Count | None = None
 
+    @field_validator(
+        "partitions",
+        "epochs",
+        "learning_rate",
+        "l2",
+        "creator_l2",
+        "bridge",
+        "negatives",
+        "batch_size",
+        "max_epochs",
+        mode="before",
+    )
+    @classmethod
+    def _auto_is_unset(cls, given: Any) -> Any:
+        """TOML has no null with which to undo a setting."""
+        return None if given == "auto" else given
+
 
 class NaiveBayes(Section):
     smoothing: float = Field(default=0.5, ge=0, le=1)
@@ -108,6 +127,49 @@ class Recommend(Section):
     retrieval: Literal["auto", "exact"] = "auto"
 
 
+class Evaluate(Section):
+    protocol: Literal["holdout", "leave_one_out", "next_day"] | None = None
+    models: list[Text] = Field(default=list(USUAL_CONTENDERS), min_length=1)
+    dimensions: list[Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]] | None = None
+    repeats: int = Field(default=5, ge=1, le=100)
+    test_share: float = Field(default=0.2, gt=0, le=0.5)
+    cutoffs: list[Annotated[int, Field(ge=1, le=MAX_TOP_N)]] = Field(default=[5, 10, 20], min_length=1, max_length=20)
+    metric: Text | None = None
+    exhibits: bool = True
+    variants: dict[str, dict[str, Any]] = {}
+
+    @field_validator("models", "dimensions", "cutoffs")
+    @classmethod
+    def _distinct(cls, given: list[Any] | None) -> list[Any] | None:
+        return given and list(dict.fromkeys(given))
+
+    @field_validator("variants")
+    @classmethod
+    def _dotted_names(cls, given: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+        return {name: dict(flatten(changes)) for name, changes in given.items()}
+
+    @model_validator(mode="after")
+    def _known_metric(self) -> Self:
+        known = ["auc", *(f"{name}@{cutoff}" for cutoff in self.cutoffs for name in LIST_METRICS)]
+        if self.metric and self.metric not in known:
+            raise ValueError(
+                f"metric {self.metric!r} is not measured at these cutoffs. {suggestion(self.metric, known)}"
+            )
+        return self
+
+
+class Tune(Section):
+    models: list[Text] | None = None
+    trials: Count = 30
+    minutes: float = Field(default=30, gt=0)
+    grid: dict[str, Annotated[list[float | int | str | bool], Field(min_length=1)]] = {}
+
+    @field_validator("grid", mode="before")
+    @classmethod
+    def _dotted_names(cls, given: Any) -> Any:
+        return dict(flatten(given)) if isinstance(given, Mapping) else given
+
+
 class Settings(Section):
     seed: int = Field(default=0, ge=0, lt=2**31)
     timezone: str = "UTC"
@@ -118,6 +180,8 @@ class Settings(Section):
     train: Train = Train()
     naive_bayes: NaiveBayes = NaiveBayes()
     recommend: Recommend = Recommend()
+    evaluate: Evaluate = Evaluate()
+    tune: Tune = Tune()
     spark: dict[str, str] = {}
 
     @field_validator("timezone")
@@ -135,12 +199,15 @@ class Settings(Section):
         """TOML nests `sql.shuffle.partitions = 8`; Spark wants one dotted name and text."""
         if not isinstance(given, Mapping):
             return given
-        return {f"spark.{name.removeprefix('spark.')}": value for name, value in _flatten(given)}
+        return {
+            f"spark.{name.removeprefix('spark.')}": str(value).lower() if isinstance(value, bool) else str(value)
+            for name, value in flatten(given)
+        }
 
 
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in table.items():
         if isinstance(value, Mapping):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
-            yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)
+            yield prefix + key, value

@@ -1,24 +1,21 @@
-"""From a TOML file and `--set` options to checked settings, and back to text without secrets."""
+"""From a TOML file and `--set` options to checked settings, and from those to their variants."""
 
-import json
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from datetime import date, datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from sparkugc.config import Settings
-from sparkugc.errors import InputError
+from sparkugc.config.schema import ModelName, Settings, flatten
+from sparkugc.errors import InputError, suggestion
 
-SECRET_NAME = re.compile(r"secret|passw|pwd|token|credential|auth|signature|[._-]key|sas\b", re.I)
-SECRET_IN_TEXT = re.compile(
-    r"(?<=://)[^/@\s:]*:[^@\s]*(?=@)|(?:(?<=password=)|(?<=token=)|(?<=secret=)|(?<=sig=))[^&;\s]+", re.I
-)
+VARIABLE_SECTIONS = ("model", "train", "naive_bayes")
+HYPOTHESES = {f"abcprec_{name}": {"model.name": "abcprec", "model.similarity": name} for name in ("h1", "h2")}
 
 
 def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
@@ -41,6 +38,12 @@ def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
 
 
 def parse_settings(given: Mapping[str, Any]) -> Settings:
+    settings = _validated(given)
+    _check_variations(settings)
+    return settings
+
+
+def _validated(given: Mapping[str, Any]) -> Settings:
     try:
         return Settings.model_validate(dict(given))
     except ValidationError as error:
@@ -59,19 +62,45 @@ def run_date(given: date | str | None, timezone: str) -> date:
         raise InputError(f"The run date {given!r} is no day of the calendar. Write it as YYYY-MM-DD.") from None
 
 
-def redact(text: str) -> str:
-    return SECRET_IN_TEXT.sub("***", text)
+def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:
+    """`changes` has dotted names, such as `train.l2`."""
+    given = settings.model_dump()
+    for name, value in changes.items():
+        _assign(given, name, value)
+    return _validated(given)
 
 
-def settings_json(settings: Settings) -> str:
-    def hide(name: str, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: hide(key, inner) for key, inner in value.items()}
-        if SECRET_NAME.search(name):
-            return "***"
-        return redact(value) if isinstance(value, str) else value
+def variant_settings(settings: Settings, name: str) -> Settings:
+    """The settings of a model, a hypothesis or a variant that `evaluate.models` or `tune.models` names."""
+    implied = {model: {"model.name": model} for model in get_args(ModelName)} | HYPOTHESES
+    variants = settings.evaluate.variants
+    if name not in implied | variants:
+        raise InputError(f"no model or variant is called {name!r}. {suggestion(name, implied | variants)}")
+    return with_changes(settings, implied.get(name, {}) | variants.get(name, {}))
 
-    return json.dumps(hide("", settings.model_dump()))
+
+def differences(base: Settings, other: Settings) -> dict[str, Any]:
+    """The changes that turn one model's settings into another's."""
+    before, after = (dict(flatten(each.model_dump(include=set(VARIABLE_SECTIONS)))) for each in (base, other))
+    return {name: "auto" if value is None else value for name, value in after.items() if value != before[name]}
+
+
+def _check_variations(settings: Settings) -> None:
+    """Find a wrong variant or grid now, and not after an hour of training."""
+    variations = [(f"evaluate.variants.{name}", changes) for name, changes in settings.evaluate.variants.items()]
+    variations += [("tune.grid", {name: value}) for name, values in settings.tune.grid.items() for value in values]
+    place = ""
+    try:
+        for place, changes in variations:  # noqa: B007
+            for name in changes:
+                if name.partition(".")[0] not in VARIABLE_SECTIONS or name == "train.own_items":
+                    raise InputError(f"{name} cannot differ between models, which all learn from the same log.")
+            with_changes(settings, changes)
+        for place, names in (("evaluate.models", settings.evaluate.models), ("tune.models", settings.tune.models)):  # noqa: B007
+            for name in names or ():
+                variant_settings(settings, name)
+    except InputError as error:
+        raise InputError(f"{place}: {error}") from None
 
 
 def _apply(given: dict[str, Any], override: str) -> None:
@@ -82,13 +111,16 @@ def _apply(given: dict[str, Any], override: str) -> None:
         value = tomllib.loads(f"value = {text}")["value"]
     except tomllib.TOMLDecodeError:
         value = text
-    name = name.strip()
+    _assign(given, name.strip(), value)
+
+
+def _assign(given: dict[str, Any], name: str, value: Any) -> None:
     # A Spark property is one name, dots and all, and may be the prefix of another.
     *sections, key = name.split(".", 1 if name.startswith("spark.") else -1)
     for section in sections:
         given = given.setdefault(section, {})
         if not isinstance(given, dict):
-            raise InputError(f"--set {name}: {section} is a value, not a section.")
+            raise InputError(f"{name}: {section} is a value, not a section.")
     if key in ("path", "table", "query") and sections[:1] == ["input"]:
         for origin in ("path", "table", "query"):
             given.pop(origin, None)

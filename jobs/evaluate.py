@@ -1,0 +1,8 @@
+"""spark-submit jobs/evaluate.py CONF.toml [--date YYYY-MM-DD] [--set key=value]..."""
+
+import sys
+
+from sparkugc.cli import main
+
+if __name__ == "__main__":
+    sys.exit(main(["evaluate", *sys.argv[1:]]))

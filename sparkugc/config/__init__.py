@@ -1,0 +1,1 @@
+"""Settings: their schema, reading them, varying them, and writing them without secrets."""

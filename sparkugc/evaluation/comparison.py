@@ -1,0 +1,162 @@
+"""`evaluate`: every contender on every split."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, reduce
+from typing import Any
+
+import pandas as pd
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparkugc.evaluation import exhibits
+from sparkugc.evaluation.contenders import Contender, contenders, judge, label, prepare, side_by_side
+from sparkugc.evaluation.metrics import Meter
+from sparkugc.evaluation.protocols import Protocol, Split
+from sparkugc.evaluation.statistics import compare, summarise
+from sparkugc.progress import Progress, log
+from sparkugc.training.rounds import Course
+
+SCHEMAS = {
+    "evaluation": "model string, dimensions int, repeat int, slice string, metric string, value double",
+    "evaluation_summary": (
+        "model string, dimensions int, slice string, metric string, mean double, low double, high double, repeats int"
+    ),
+    "evaluation_comparisons": (
+        "metric string, model string, dimensions int, other_model string, other_dimensions int, "
+        "difference double, low double, high double, p_value double"
+    ),
+}
+
+
+@dataclass
+class Comparison:
+    """The measurements of all repeats. The fields after `measured` describe the first repeat alone."""
+
+    protocol: str
+    metric: str  # the one that orders the models
+    cutoffs: Sequence[int]
+    splits: list[dict[str, Any]] = field(default_factory=list)
+    measured: pd.DataFrame = field(default_factory=pd.DataFrame)
+    courses: dict[str, Course] = field(default_factory=dict)
+    sweeps: pd.DataFrame = field(default_factory=pd.DataFrame)
+    similarity: dict[str, list[int]] = field(default_factory=dict)
+    shared_items: dict[str, list[float]] = field(default_factory=dict)
+    most_shown: dict[str, list[tuple[Any, float]]] = field(default_factory=dict)
+
+    @property
+    def headline_metrics(self) -> list[str]:
+        cutoff = self.metric.partition("@")[2] or self.cutoffs[len(self.cutoffs) // 2]
+        return list(
+            dict.fromkeys([self.metric, "auc", *(f"{name}@{cutoff}" for name in ("ndcg", "precision", "recall"))])
+        )
+
+    @cached_property
+    def summary(self) -> pd.DataFrame:
+        return summarise(self.measured)
+
+    @cached_property
+    def differences(self) -> pd.DataFrame:
+        return compare(self.measured, self.headline_metrics)
+
+    @cached_property
+    def ranking(self) -> pd.DataFrame:
+        """Best first: the metric, its interval, and Tukey's p against the best."""
+        overall = self.summary[(self.summary.slice == "all") & (self.summary.metric == self.metric)]
+        ranked = overall.sort_values("mean", ascending=False, kind="stable").rename(columns={"mean": self.metric})
+        p_values = {
+            frozenset([label(row.model, row.dimensions), label(row.other_model, row.other_dimensions)]): row.p_value
+            for row in self.differences[self.differences.metric == self.metric].itertuples()
+        }
+        labels = list(map(label, ranked.model, ranked.dimensions))
+        against_best = [p_values.get(frozenset([labels[0], other]), float("nan")) for other in labels]
+        return (
+            ranked[["model", "dimensions", self.metric, "low", "high"]]
+            .assign(p_value=against_best)
+            .reset_index(drop=True)
+        )
+
+    def tables(self, spark: SparkSession) -> dict[str, DataFrame]:
+        frames = {}
+        for (name, schema), table in zip(SCHEMAS.items(), (self.measured, self.summary, self.differences), strict=True):
+            chosen = table[[column.split()[0] for column in schema.split(", ")]].astype(object)
+            rows = [(self.protocol, *row) for row in chosen.where(chosen.notna(), None).itertuples(index=False)]
+            frames[name] = spark.createDataFrame(rows, f"protocol string, {schema}").coalesce(1)
+        return frames
+
+
+def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
+    chosen = protocol.settings.evaluate
+    comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs))
+    entrants, measured = contenders(protocol.settings), []
+    for repeat in range(chosen.repeats):
+        with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:
+            described = {
+                "repeat": repeat,
+                "training pairs": split.features.dataset.pair_count,
+                "test pairs": split.test_pairs,
+            }
+            comparison.splits.append(
+                described | ({"day": protocol.test_day(repeat)} if protocol.name == "next_day" else {})
+            )
+            if not split.test_pairs:
+                log.warning("Repeat %d has no test pairs, and is left out.", repeat)
+                continue
+            meter = Meter(split.features, chosen.cutoffs)
+            verdicts, courses = _judge_all(split, entrants, protocol)
+            found = pd.DataFrame(meter.accuracy(verdicts) + meter.exposure(verdicts)).sort_values(
+                ["contender", "slice", "metric"]
+            )
+            if not measured:
+                comparison.courses = {entrant.label: course for entrant, course in zip(entrants, courses, strict=True)}
+                if chosen.exhibits:
+                    _add_exhibits(comparison, split, meter, protocol, entrants, verdicts, found)
+            measured.append(
+                found.assign(
+                    repeat=repeat,
+                    model=[entrants[number].name for number in found.contender],
+                    dimensions=pd.array([entrants[number].dimensions for number in found.contender], "Int32"),
+                )
+            )
+    if not measured:
+        raise protocol.nothing_to_test()
+    comparison.measured = pd.concat(measured, ignore_index=True).astype({"users": float, "error": float})
+    return comparison
+
+
+def _judge_all(split: Split, entrants: list[Contender], protocol: Protocol) -> tuple[DataFrame, list[Course]]:
+    def judged(number: int) -> tuple[DataFrame, Course]:
+        top_n = max(protocol.settings.evaluate.cutoffs)
+        verdicts, course = judge(split, entrants[number], top_n, split.features.dataset.cluster)
+        log.info("Judged %s.", entrants[number].label)
+        return verdicts.withColumn("contender", F.lit(number)), course
+
+    prepare(split, entrants)
+    with ThreadPoolExecutor(side_by_side(split, protocol.settings)) as pool:
+        results = list(pool.map(judged, range(len(entrants))))
+    return reduce(DataFrame.union, (verdicts for verdicts, _ in results)), [course for _, course in results]
+
+
+def _add_exhibits(
+    comparison: Comparison, split: Split, meter: Meter, protocol: Protocol,
+    entrants: list[Contender], verdicts: DataFrame, found: pd.DataFrame,
+) -> None:  # fmt: skip
+    dataset = split.features.dataset
+    comparison.shared_items = exhibits.shared_items(dataset, protocol.settings.seed)
+    if dataset.items.select("creator_id").dropna().head():
+        comparison.similarity = exhibits.similarity_histograms(split.features)
+        overall = found[(found.slice == "all") & (found.metric == comparison.metric)]
+        leader = int(overall.contender.iloc[overall.value.argmax()])
+        shown = exhibits.most_shown_creators(dataset, verdicts.where(F.col("contender") == leader))
+        comparison.most_shown = {entrants[leader].label: shown}
+    if base := next((entrant for entrant in entrants if entrant.settings.model.name == "naive_bayes"), None):
+        steps = pd.DataFrame(
+            [(setting, value) for setting, values in exhibits.SWEEPS.items() for value in values],
+            columns=["setting", "at"],
+        )
+        swept = [
+            Contender(f"{base.name}, {setting} = {at}", base.changed({setting: at}).settings)
+            for setting, at in steps.values
+        ]
+        comparison.sweeps = pd.DataFrame(meter.accuracy(_judge_all(split, swept, protocol)[0])).join(steps, "contender")

@@ -1,0 +1,82 @@
+"""The models to compare, and fitting and judging each of them on a split."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from math import ceil
+from typing import Any
+
+import pandas as pd
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.cluster.exchange import Cluster, table_schema
+from sparkugc.config.loading import variant_settings, with_changes
+from sparkugc.config.schema import Settings
+from sparkugc.evaluation.judging import judge_users
+from sparkugc.evaluation.protocols import Split
+from sparkugc.models.factors import FACTOR_MODELS
+from sparkugc.ranking.job import scan
+from sparkugc.recommenders import recommender_for
+from sparkugc.training.job import default_partitions
+from sparkugc.training.rounds import Course
+
+SCHEMA = table_schema(user="int", item="int", rank="int", auc="double")
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    settings: Settings
+
+    @property
+    def dimensions(self) -> int | None:
+        return self.settings.model.dimensions if self.settings.model.name in FACTOR_MODELS else None
+
+    @property
+    def label(self) -> str:
+        return label(self.name, self.dimensions)
+
+    def changed(self, changes: Mapping[str, Any]) -> "Contender":
+        return Contender(self.name, with_changes(self.settings, changes))
+
+
+def label(name: str, dimensions: int | None) -> str:
+    return name if pd.isna(dimensions) else f"{name}, K = {dimensions}"
+
+
+def contenders(settings: Settings) -> list[Contender]:
+    """Each model of `evaluate.models`, and each factor model at each of `evaluate.dimensions`."""
+    found = []
+    for name in settings.evaluate.models:
+        contender = Contender(name, variant_settings(settings, name))
+        sizes = settings.evaluate.dimensions if contender.dimensions else None
+        found += [contender.changed({"model.dimensions": size}) for size in sizes] if sizes else [contender]
+    return found
+
+
+def prepare(split: Split, entrants: list[Contender]) -> None:
+    """Compute what several of them need once, before they run side by side."""
+    for contender in entrants:
+        for feature in recommender_for(contender.settings.model.name).features_used(contender.settings):
+            split.features.table(feature, contender.settings.naive_bayes)
+
+
+def side_by_side(split: Split, settings: Settings) -> int:
+    """How many fits keep the cluster busy. One more covers the moments that each spends on the driver."""
+    dataset = split.features.dataset
+    return 1 + ceil(dataset.cluster.slots / (settings.train.partitions or default_partitions(dataset.pair_count)))
+
+
+def judge(split: Split, contender: Contender, top_n: int, keeper: Cluster) -> tuple[DataFrame, Course]:
+    """Fit on the training part. The rows, which `keeper` holds, are those of `judge_users`."""
+    recommender = recommender_for(contender.settings.model.name)
+    with split.features.scoped() as features:
+        fitted = recommender.fit(features, contender.settings)
+        ranker, dataset = recommender.ranker(fitted, features, contender.settings), features.dataset
+        tested = replace(ranker, users=ranker.users.join(split.truth, "user", "left_semi"))
+        history = dataset.pairs.select("user", "item", "events", F.lit(False).alias("is_test")).union(
+            split.truth.select("user", "item", F.lit(0), F.lit(True))
+        )
+        step = partial(judge_users, ranker.scorer, top_n)
+        return keeper.keep(scan(dataset, tested, history, step, SCHEMA, top_n, twice=True)), fitted.course

@@ -1,0 +1,143 @@
+"""From verdicts to metrics, for all users and by slice. docs/evaluation.md defines each."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from math import log2
+from typing import NamedTuple
+
+from pyspark.sql import Column, DataFrame, Row, Window
+from pyspark.sql import functions as F
+
+from sparkugc.features.shared import Features
+from sparkugc.numeric.blocks import NO_CREATOR
+from sparkugc.ranking.job import candidates
+
+# Fixed bounds, so that a slice means the same in every split and on every site.
+SLICE_BOUNDS = (0, 1, 5, 20, 100)
+SLICE_RANGES = ("0", "1-4", "5-19", "20-99", "100+")
+SLICES = ("all", *(f"{kind}:{span}" for kind in ("activity", "popularity") for span in SLICE_RANGES))
+
+
+class Measurement(NamedTuple):
+    contender: int
+    slice: str
+    metric: str
+    value: float
+    # Of a mean over users: how many, and its standard error.
+    users: int | None = None
+    error: float | None = None
+
+
+class Meter:
+    """Measures verdicts, rows of contender, user, item, rank and auc, against one split's training part."""
+
+    def __init__(self, features: Features, cutoffs: Sequence[int]) -> None:
+        self.dataset, self.cutoffs = features.dataset, cutoffs
+        dataset, keep = self.dataset, self.dataset.cluster.keep
+        self.activity = keep(dataset.pairs.groupBy("user").agg(F.count("*").alias("activity")))
+        listed = candidates(dataset, features.popularity)
+        self.items = keep(listed.select("item", "creator", F.col("consumers").alias("popularity")))
+        self.consumers = self.activity.count()
+
+    def accuracy(self, verdicts: DataFrame) -> list[Measurement]:
+        """Means over the users who have a test pair in the slice."""
+        group = ["contender", "slice", "user"]
+        tests = self._sliced(verdicts.where(~F.isnan("auc")))
+        hit_number = F.row_number().over(Window.partitionBy(*group).orderBy(F.col("rank") == 0, "rank"))
+        ideal = F.from_json(
+            F.lit(str([*accumulate(1 / log2(2 + n) for n in range(max(self.cutoffs)))])), "array<double>"
+        )
+        relevant, metrics = F.count("*"), {"auc": F.avg("auc")}
+        for k in self.cutoffs:
+
+            def over_hits(term: Column, k: int = k) -> Column:
+                return F.sum(F.when(F.col("rank").between(1, k), term).otherwise(0))
+
+            hits = over_hits(F.lit(1))
+            metrics |= {
+                f"precision@{k}": hits / k,
+                f"recall@{k}": hits / relevant,
+                f"ndcg@{k}": over_hits(1 / F.log2(F.col("rank") + 1)) / ideal[F.least(relevant, F.lit(k)) - 1],
+                f"map@{k}": over_hits(F.col("hit_number") / F.col("rank")) / relevant,
+                f"mrr@{k}": over_hits(F.when(F.col("hit_number") == 1, 1 / F.col("rank")).otherwise(0)),
+                f"hit_rate@{k}": F.least(hits, F.lit(1)),
+            }
+        values = F.array(*(value.cast("double") for value in metrics.values())).alias("values")
+        by_user = tests.withColumn("hit_number", hit_number).groupBy(*group).agg(values)
+        means = (
+            by_user.select("contender", "slice", F.posexplode("values"))
+            .groupBy("contender", "slice", "pos")
+            .agg(F.avg("col"), F.count("*"), F.stddev("col") / F.sqrt(F.count("*")))
+        )
+        names = list(metrics)
+        return [
+            Measurement(contender, group, names[place], *rest) for contender, group, place, *rest in means.collect()
+        ]
+
+    def exposure(self, verdicts: DataFrame) -> list[Measurement]:
+        """What the tested users' lists show, against all listed items and their creators."""
+        shown = self._sliced(verdicts.where(F.col("rank") > 0))
+        times = F.create_map(*(part for k in self.cutoffs for part in (F.lit(k), F.count_if(F.col("rank") <= k))))
+        by_item = shown.groupBy("contender", "slice", "item", "creator", "popularity").agg(times.alias("times"))
+        by_item = by_item.select("*", F.explode("times").alias("k", "shown")).where("shown > 0")
+        group = ["contender", "slice", "k"]
+        surprise = -F.log2((F.col("popularity") + 1) / (self.consumers + 1))
+        by_creator = by_item.groupBy(*group, "creator").agg(
+            F.sum("shown").alias("shown"),
+            F.count("*").alias("items"),
+            F.sum(surprise * F.col("shown")).alias("surprise"),
+        )
+        # Creators with the same exposure share a row, which leaves few rows however many creators there are.
+        histogram = by_creator.groupBy(*group, (F.col("creator") != NO_CREATOR).alias("is_creator"), "shown").agg(
+            F.count("*").alias("creators"), F.sum("items").alias("items"), F.sum("surprise").alias("surprise")
+        )
+        groups = defaultdict(list)
+        for row in sorted(histogram.collect()):
+            groups[row[:3]].append(row)
+        catalogue = self._catalogue()
+        return [
+            Measurement(contender, name, f"{metric}@{k}", value)
+            for (contender, name, k), rows in groups.items()
+            for metric, value in _exposure_metrics(rows, *catalogue.get(name, catalogue["all"]))
+        ]
+
+    def _sliced(self, verdicts: DataFrame) -> DataFrame:
+        described = verdicts.join(self.dataset.per_item(self.items), "item", "inner").join(
+            self.dataset.per_user(self.activity), "user", "left"
+        )
+        return described.withColumn("slice", F.explode(F.array(F.lit("all"), _slice("activity"), _slice("popularity"))))
+
+    def _catalogue(self) -> dict[str, tuple[int, int]]:
+        """The listed items and their creators: in all, and in each slice by popularity."""
+        sliced = self.items.withColumn("slice", F.explode(F.array(F.lit("all"), _slice("popularity"))))
+        creators = F.count_distinct(F.when(F.col("creator") != NO_CREATOR, F.col("creator")))
+        return {
+            name: (items, made_by)
+            for name, items, made_by in sliced.groupBy("slice").agg(F.count("*"), creators).collect()
+        }
+
+
+def _slice(kind: str) -> Column:
+    name = F.lit(f"{kind}:{SLICE_RANGES[0]}")
+    for bound, span in zip(SLICE_BOUNDS[1:], SLICE_RANGES[1:], strict=True):
+        name = F.when(F.col(kind) >= bound, f"{kind}:{span}").otherwise(name)
+    return name
+
+
+def _exposure_metrics(rows: list[Row], items: int, creators: int) -> Iterator[tuple[str, float]]:
+    """`rows` are by rising exposure."""
+    yield "catalogue_coverage", sum(row["items"] for row in rows) / items
+    yield "novelty", sum(row.surprise for row in rows) / sum(row.shown * row.creators for row in rows)
+    if not creators:
+        return
+    rows = [row for row in rows if row.is_creator]
+    exposed = sum(row.creators for row in rows)
+    yield "creator_coverage", exposed / creators
+    below, differences = creators - exposed, 0
+    for row in rows:
+        above = creators - below - row.creators
+        differences += row.shown * row.creators * (below - above)
+        below += row.creators
+    if rows:
+        yield "creator_gini", differences / (creators * sum(row.shown * row.creators for row in rows))

@@ -1,0 +1,157 @@
+"""The report's figures, each as an SVG image."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from io import BytesIO
+from typing import NamedTuple
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from sparkugc.evaluation.comparison import Comparison
+from sparkugc.evaluation.contenders import label
+from sparkugc.evaluation.metrics import SLICE_RANGES
+from sparkugc.evaluation.overlaps import MOST_SHARED
+
+STYLE = {
+    "text.parse_math": False,  # names are the user's text
+    "svg.fonttype": "none",
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ececec",
+    "legend.frameon": False,
+    "lines.markersize": 4,
+}
+MARKERS = "osD^v"
+
+
+class Plot(NamedTuple):
+    title: str
+    caption: str
+    svg: bytes
+
+
+def plots(comparison: Comparison) -> list[Plot]:
+    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
+        found = []
+        for title, caption, axes in (*_of_models(comparison), *_of_naive_bayes(comparison), *_of_the_log(comparison)):
+            if axes.get_legend_handles_labels()[0]:
+                axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
+            image = BytesIO()
+            axes.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})  # type: ignore[union-attr]
+            found.append(Plot(title, caption, image.getvalue()))
+        return found
+
+
+def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
+    summary, metric, ranking = comparison.summary, comparison.metric, comparison.ranking[::-1]
+    models = list(dict.fromkeys(summary.model))
+
+    def style(model: str) -> dict[str, str]:
+        number = models.index(model)
+        return {"color": f"C{number % 10}", "marker": MARKERS[number % len(MARKERS)], "label": model}
+
+    axes = _axes(metric, "", height=1 + 0.24 * len(ranking))
+    reach = (ranking.high - ranking[metric]).fillna(0)
+    axes.errorbar(ranking[metric], range(len(ranking)), xerr=reach, fmt="o", capsize=3)
+    axes.set_yticks(range(len(ranking)), list(map(label, ranking.model, ranking.dimensions)))
+    yield "Against other methods", "The mean over the repeats, with its 95% interval.", axes
+
+    if summary.dimensions.nunique() > 1:
+        axes = _axes("dimensions K", "auc")
+        for model, rows in (
+            summary[(summary.metric == "auc") & (summary.slice == "all")].dropna(subset="dimensions").groupby("model")
+        ):
+            rows = rows.sort_values("dimensions")
+            axes.plot(rows.dimensions.astype(int), rows["mean"], **style(model))
+        axes.set_xticks(sorted(summary.dimensions.dropna().unique()))
+        yield "AUC against K", "How much each factor model gains from longer vectors.", axes
+
+    # One line for each model, at its best size.
+    best = comparison.ranking.drop_duplicates("model")[["model", "dimensions"]]
+    lines = {
+        model: rows.set_index(["slice", "metric"])["mean"]
+        for model, rows in summary.merge(best).groupby("model", sort=False)
+    }
+    axes = _axes("list length N", "precision@N")
+    for model, values in lines.items():
+        axes.plot(comparison.cutoffs, [values["all", f"precision@{k}"] for k in comparison.cutoffs], **style(model))
+    axes.set_xticks(comparison.cutoffs)
+    yield "Precision against N", "Hits divided by N, with the whole unseen catalogue as candidates.", axes
+
+    for kind, title, unit in (
+        ("popularity", "Popular against unpopular items", "consumers of the test item"),
+        ("activity", "Active against quiet users", "items in the user's history"),
+    ):
+        axes = _axes(f"{unit}, in training", metric)
+        spans = [
+            span for span in SLICE_RANGES if any((f"{kind}:{span}", metric) in values for values in lines.values())
+        ]
+        for model, values in lines.items():
+            axes.plot(spans, [values.get((f"{kind}:{span}", metric)) for span in spans], **style(model))
+        yield title, "The same lists, judged on each group's test pairs alone.", axes
+
+    for figure, caption in (
+        ("auc", "On the validation pairs"),
+        ("ndcg@100", "On the validation pairs"),
+        ("loss", "For each positive"),
+    ):
+        axes = _axes("epochs trained" if figure != "loss" else "epoch", figure)
+        for model, size in best.itertuples(index=False):
+            # The last point is the closing epoch, which starts again from the chosen one.
+            curve = [point for point in comparison.courses[label(model, size)].curve[:-1] if figure in point]
+            if curve:
+                axes.plot([point["epoch"] for point in curve], [point[figure] for point in curve], **style(model))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        if axes.lines:
+            yield f"Learning curves: {figure}", f"{caption}, in the first repeat.", axes
+
+
+def _of_naive_bayes(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
+    for setting, title, unit in (
+        ("naive_bayes.smoothing", "Naive Bayes: precision against λ and N", "smoothing λ"),
+        ("naive_bayes.panel", "Naive Bayes: the panel against all users", "panel: share of users, by highest coverage"),
+    ):
+        if not comparison.sweeps.empty:
+            axes, swept = _axes(unit, "precision@N"), comparison.sweeps
+            for k in comparison.cutoffs:
+                rows = swept[
+                    (swept.setting == setting) & (swept.slice == "all") & (swept.metric == f"precision@{k}")
+                ].sort_values("at")
+                axes.plot(rows["at"], rows.value, marker="o", label=f"N = {k}")
+            yield title, "On the first repeat's test pairs. To choose a value, use tune.", axes
+
+
+def _of_the_log(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
+    if comparison.similarity:
+        tenths = ["0", *(f"≤{tenth / 10:g}" for tenth in range(1, 11))]
+        yield (
+            "Role similarity",
+            "Users by sim(u), in tenths with 0 apart.",
+            _bars("sim(u)", "share of users", tenths, comparison.similarity),
+        )
+    if comparison.shared_items:
+        counts = [*map(str, range(MOST_SHARED)), f"{MOST_SHARED}+"]
+        yield (
+            "Items that two users share",
+            "For pairs inside one C_u, the users who share an item with u, and inside one P_u, the audience of u. "
+            "From a sample of users.",
+            _bars("items that both consumed", "share of pairs", counts, comparison.shared_items),
+        )
+
+
+def _axes(across: str, up: str, height: float = 3.1) -> Axes:
+    return Figure(figsize=(6, max(height, 2)), layout="constrained").add_subplot(xlabel=across, ylabel=up)
+
+
+def _bars(across: str, up: str, names: list[str], series: Mapping[str, Sequence[float]]) -> Axes:
+    axes = _axes(across, up)
+    for number, (name, counts) in enumerate(series.items()):
+        axes.bar(np.arange(len(names)) + 0.4 * number - 0.2, np.divide(counts, sum(counts)), 0.4, label=name)
+    axes.set_xticks(range(len(names)), names)
+    return axes

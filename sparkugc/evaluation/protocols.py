@@ -1,0 +1,118 @@
+"""The three ways to split a log into what a model learns from and what it is judged on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import date, timedelta
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.config.schema import Settings
+from sparkugc.dataset.build import build_dataset, events_of_day
+from sparkugc.dataset.dataset import Dataset
+from sparkugc.dataset.splits import mark_test_pairs, training_part
+from sparkugc.errors import InputError
+from sparkugc.features.shared import Features
+from sparkugc.lake.inputs import Inputs
+from sparkugc.progress import Progress
+
+
+@dataclass(frozen=True)
+class Split:
+    """`features` are those of the training part alone, and nothing that is fitted can reach `truth`."""
+
+    features: Features
+    truth: DataFrame  # user, item: pairs on listed items, none of them in the training part
+    test_pairs: int
+
+
+@dataclass(frozen=True)
+class Protocol:
+    """Splits of a log as of a run date."""
+
+    inputs: Inputs
+    dataset: Dataset
+    settings: Settings
+    day: date
+
+    def __post_init__(self) -> None:
+        if self.name == "next_day" and not self.dataset.has_times:
+            raise InputError(
+                'evaluate.protocol is "next_day", but the log has no times. '
+                'Set input.interactions.time, or use "holdout".'
+            )
+
+    @property
+    def name(self) -> str:
+        return self.settings.evaluate.protocol or ("next_day" if self.dataset.has_times else "holdout")
+
+    @property
+    def metric(self) -> str:
+        """What orders the models, and what tuning raises."""
+        chosen = self.settings.evaluate
+        cutoff = min(chosen.cutoffs, key=lambda k: abs(k - 10))
+        return chosen.metric or ("auc" if self.name == "leave_one_out" else f"ndcg@{cutoff}")
+
+    def nothing_to_test(self) -> InputError:
+        if self.name == "next_day":
+            return InputError(
+                f"No known user consumed a known item on the days before {self.day}, so there is nothing to test on. "
+                'Set --date to the day after the log ends, or evaluate.protocol to "holdout".'
+            )
+        return InputError("No user has three items, so there is nothing to test on. Evaluate a longer log.")
+
+    def test_day(self, repeat: int) -> date:
+        """Repeat 0 is the day before the run date, and later repeats go further back."""
+        return self.day - timedelta(days=repeat + 1)
+
+    @contextmanager
+    def test_split(self, repeat: int) -> Iterator[Split]:
+        with self.dataset.scoped() as dataset:
+            if self.name == "next_day":
+                yield self._next_day(dataset, self.test_day(repeat))
+            else:
+                yield self._drawn(dataset, repeat, "test")
+
+    @contextmanager
+    def tuning_split(self) -> Iterator[Split]:
+        """A split of the same kind that holds no test pair of any repeat, on either side."""
+        repeats = self.settings.evaluate.repeats
+        with self.dataset.scoped() as dataset:
+            if self.name == "next_day":
+                yield self._next_day(dataset, self.test_day(repeats))
+            else:
+                marked = mark_test_pairs(dataset.pairs, self._share, range(repeats), f"test {self.settings.seed}")
+                untested = replace(dataset, pairs=marked.where(~F.col("is_test")).drop("is_test"))
+                # A single pair of each user is too noisy to choose settings on.
+                yield self._drawn(untested, 0, "tuning", self.settings.evaluate.test_share / 2)
+
+    @property
+    def _share(self) -> float:
+        return 0 if self.name == "leave_one_out" else self.settings.evaluate.test_share
+
+    def _drawn(self, dataset: Dataset, repeat: int, purpose: str, share: float | None = None) -> Split:
+        seed = self.settings.seed
+        marked = dataset.cluster.keep(
+            mark_test_pairs(dataset.pairs, share or self._share, [repeat], f"{purpose} {seed}")
+        )
+        training = training_part(dataset, marked, seed + repeat, one_per_user=self.name == "leave_one_out")
+        return _split(training, marked.where("is_test"))
+
+    def _next_day(self, dataset: Dataset, day: date) -> Split:
+        try:
+            training = build_dataset(dataset.cluster, self.inputs, self.settings, day)
+        except InputError as error:
+            raise InputError(f"The log is too short to test on {day}. Lower evaluate.repeats.\n{error}") from None
+        pairs = training.with_indices(events_of_day(dataset.cluster, self.inputs, self.settings, day))
+        if not self.settings.train.own_items:
+            pairs = pairs.join(
+                training.items.select("item", F.col("creator").alias("user")), ["user", "item"], "left_anti"
+            )
+        return _split(training, pairs.join(training.pairs, ["user", "item"], "left_anti"))
+
+
+def _split(training: Dataset, test_pairs: DataFrame) -> Split:
+    listed = training.per_item(training.items.where("listed").select("item"))
+    truth = training.cluster.keep(test_pairs.select("user", "item").join(listed, "item", "inner"))
+    return Split(Features(training, Progress()), truth, truth.count())

@@ -1,0 +1,146 @@
+"""`tune`: searching each model's settings on a split that holds no test pair."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from time import monotonic
+from typing import Any
+
+import optuna
+from pyspark.sql import functions as F
+
+from sparkugc.config.loading import differences, variant_settings, with_changes
+from sparkugc.config.schema import Settings
+from sparkugc.errors import TrainingError
+from sparkugc.evaluation.contenders import Contender, judge, prepare, side_by_side
+from sparkugc.evaluation.metrics import Meter
+from sparkugc.evaluation.protocols import Protocol, Split
+from sparkugc.models.factors import FACTOR_MODELS
+from sparkugc.progress import Progress, log
+
+# How far the search reaches to either side of the strength that training chose by itself.
+REACH = {"l2": 3, "creator_l2": 10, "bridge": 10}
+LEAST_CENTRE = 1e-4
+RANDOM_TRIALS = 5
+
+
+@dataclass(frozen=True)
+class Tuned:
+    name: str
+    changes: dict[str, Any]  # empty where no trial beat the settings as given
+    metric: str
+    value: float
+    untuned_value: float
+    trials: int
+
+
+def tune_models(protocol: Protocol, progress: Progress) -> list[Tuned]:
+    """Best first. Each model gets the same number of trials, and an equal share of the time that is left."""
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    settings = protocol.settings
+    deadline = monotonic() + 60 * settings.tune.minutes
+    names = settings.tune.models or [settings.model.name]
+    with protocol.tuning_split() as split:
+        if not split.test_pairs:
+            raise protocol.nothing_to_test()
+        search = Search(split, settings, protocol.metric)
+        found = []
+        for done, name in enumerate(names):
+            with progress.stage(f"tune {name}"):
+                seconds = (deadline - monotonic()) / (len(names) - done)
+                found.append(search.tune(Contender(name, variant_settings(settings, name)), seconds))
+    return sorted(found, key=lambda tuned: -tuned.value)
+
+
+def tuned_settings(settings: Settings, found: list[Tuned]) -> Settings:
+    """`run` takes the best model, and `evaluate` each model with its own findings.
+
+    Every contender becomes a variant that states all in which it differs from the best, so that
+    none inherits what was tuned for another.
+    """
+    changes = {tuned.name: tuned.changes for tuned in found}
+    variants = {
+        name: with_changes(variant_settings(settings, name), changes.get(name, {}))
+        for name in dict.fromkeys([*settings.evaluate.models, *changes])
+    }
+    best = variants[found[0].name]
+    return with_changes(best, {"evaluate.variants": {name: differences(best, own) for name, own in variants.items()}})
+
+
+class Search:
+    def __init__(self, split: Split, settings: Settings, metric: str) -> None:
+        self.split, self.settings, self.metric = split, settings, metric
+        self.cutoff = int(metric.partition("@")[2] or 1)
+        self.meter = Meter(split.features, [self.cutoff])
+
+    def tune(self, contender: Contender, seconds: float) -> Tuned:
+        deadline, chosen = monotonic() + seconds, self.settings.tune
+        prepare(self.split, [contender])
+        untuned, centres = self._measure(contender)
+        log.info("%s as given: %s %.4f", contender.name, self.metric, untuned)
+        searched = searched_settings(contender.settings)
+        grid = {name: values for name, values in chosen.grid.items() if _applies(name, contender.settings)}
+        if not (grid if chosen.grid else searched) or monotonic() >= deadline:
+            return Tuned(contender.name, {}, self.metric, untuned, untuned, 0)
+
+        def objective(trial: optuna.Trial) -> float:
+            changes = {name: trial.suggest_categorical(name, values) for name, values in grid.items()}
+            changes = changes or {name: _suggest(trial, name, centres) for name in searched}
+            trial.set_user_attr("changes", changes)
+            value, _ = self._measure(contender.changed(changes))
+            log.info("%s, trial %d: %s %.4f with %s", contender.name, trial.number + 1, self.metric, value, changes)
+            return value
+
+        sampler = (
+            optuna.samplers.GridSampler(grid, self.settings.seed)
+            if grid
+            else optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=self.settings.seed, constant_liar=True)
+        )
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        study.optimize(
+            objective, n_trials=chosen.trials, timeout=deadline - monotonic(),
+            n_jobs=side_by_side(self.split, contender.settings), catch=TrainingError,
+        )  # fmt: skip
+        better = [
+            (trial.value, trial.user_attrs["changes"])
+            for trial in study.trials
+            if trial.value and trial.value > untuned
+        ]
+        value, changes = max(better, key=lambda found: found[0], default=(untuned, {}))
+        return Tuned(contender.name, changes, self.metric, value, untuned, len(study.trials))
+
+    def _measure(self, contender: Contender) -> tuple[float, Mapping[str, float]]:
+        with self.split.features.dataset.scoped() as trial:
+            verdicts, course = judge(self.split, contender, self.cutoff, trial.cluster)
+            measured = self.meter.accuracy(verdicts.withColumn("contender", F.lit(0)))
+        return next(m.value for m in measured if (m.slice, m.metric) == ("all", self.metric)), course.chosen
+
+
+def searched_settings(settings: Settings) -> list[str]:
+    """The settings that matter to this model."""
+    if settings.model.name == "naive_bayes":
+        return ["naive_bayes.smoothing", "naive_bayes.shrinkage", "naive_bayes.panel"]
+    if settings.model.name not in FACTOR_MODELS:
+        return []
+    model = FACTOR_MODELS[settings.model.name](settings.model.dimensions)
+    return [f"train.{name}" for name in model.strengths]
+
+
+def _applies(name: str, settings: Settings) -> bool:
+    section, _, key = name.partition(".")
+    if key in REACH:
+        return name in searched_settings(settings)
+    return settings.model.name == "naive_bayes" if section == "naive_bayes" else settings.model.name in FACTOR_MODELS
+
+
+def _suggest(trial: optuna.Trial, name: str, centres: Mapping[str, float]) -> float:
+    key = name.partition(".")[2]
+    if key == "panel":
+        return float(trial.suggest_categorical(name, [0.25, 0.5, 0.75, 1.0]))
+    if key == "smoothing":
+        value = trial.suggest_float(name, 0.01, 0.99)
+    elif key == "shrinkage":
+        value = trial.suggest_float(name, 1, 1000, log=True)
+    else:
+        centre = max(centres[key], LEAST_CENTRE)
+        value = trial.suggest_float(name, centre / REACH[key], centre * REACH[key], log=True)
+    return float(f"{value:.3g}")

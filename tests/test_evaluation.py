@@ -1,0 +1,219 @@
+"""Splits and metrics, against their definitions and against scikit-learn."""
+
+import math
+from collections import Counter, defaultdict
+from datetime import datetime
+from fractions import Fraction
+from itertools import combinations, product
+
+import numpy as np
+import pandas as pd
+import pytest
+from brute_force import Site
+from logs import Log, frame, planted, random_log
+from pyspark.sql import functions as F
+from sklearn.metrics import average_precision_score, ndcg_score, precision_score, recall_score, roc_auc_score
+
+from sparkugc import Community, InputError
+from sparkugc.evaluation import exhibits
+from sparkugc.evaluation.contenders import Contender, judge
+from sparkugc.evaluation.metrics import Meter
+from sparkugc.ranking import job
+from sparkugc.recommenders import recommender_for
+
+
+def pairs_of(split, table):
+    return {tuple(row) for row in split.features.dataset.with_ids(table.select("user", "item")).collect()}
+
+
+def parts_of(split):
+    """The training pairs, those of them that validate, and the test pairs."""
+    pairs = split.features.dataset.pairs
+    return pairs_of(split, pairs), pairs_of(split, pairs.where("held_out")), pairs_of(split, split.truth)
+
+
+def span(count):
+    return next(
+        name for bound, name in [(100, "100+"), (20, "20-99"), (5, "5-19"), (1, "1-4"), (0, "0")] if count >= bound
+    )
+
+
+def metrics_by_definition(site, truth, scores, cutoffs):
+    """(slice, metric) -> value. `scores` is user -> item -> score, for every listed item."""
+    consumers = {item: len(site.consumers.get(item, ())) for item in site.creator}
+    lists = {user: sorted(site.eligible(user), key=lambda item: (-scores[user][item], item)) for user, _ in truth}
+
+    def slices(user, item):
+        return "all", f"activity:{span(len(site.history[user]))}", f"popularity:{span(consumers[item])}"
+
+    relevant, values = defaultdict(set), defaultdict(list)
+    for user, item in truth:
+        for name in slices(user, item):
+            relevant[name, user].add(item)
+    for (name, user), items in relevant.items():
+        never = [item for item in site.creator if item not in site.history[user] and (user, item) not in truth]
+        values[name, "auc"].append(np.mean([scores[user][i] > scores[user][j] for i, j in product(items, never)]))
+        for k in cutoffs:
+            hits = [rank for rank, item in enumerate(lists[user][:k], 1) if item in items]
+            ideal = sum(1 / math.log2(1 + rank) for rank in range(1, min(k, len(items)) + 1))
+            for metric, value in {
+                "precision": len(hits) / k,
+                "recall": len(hits) / len(items),
+                "ndcg": sum(1 / math.log2(1 + rank) for rank in hits) / ideal,
+                "map": sum(number / rank for number, rank in enumerate(hits, 1)) / len(items),
+                "mrr": 1 / hits[0] if hits else 0,
+                "hit_rate": bool(hits),
+            }.items():
+                values[name, f"{metric}@{k}"].append(value)
+    found = {key: np.mean(each) for key, each in values.items()}
+
+    shown = defaultdict(list)
+    for k, user in product(cutoffs, lists):
+        for item in lists[user][:k]:
+            for name in slices(user, item):
+                shown[name, k].append(item)
+    everyone = sum(bool(history) for history in site.history.values())
+    for (name, k), items in shown.items():
+        catalogue = [
+            i for i in site.creator if not name.startswith("pop") or name == f"popularity:{span(consumers[i])}"
+        ]
+        times = Counter(site.creator[item] for item in items)
+        exposure = np.array([times[creator] for creator in {site.creator[item] for item in catalogue} - {None}])
+        found[name, f"catalogue_coverage@{k}"] = len(set(items)) / len(catalogue)
+        found[name, f"novelty@{k}"] = np.mean([-math.log2((consumers[item] + 1) / (everyone + 1)) for item in items])
+        if len(exposure):
+            found[name, f"creator_coverage@{k}"] = np.mean(exposure > 0)
+        if exposure.any():
+            found[name, f"creator_gini@{k}"] = np.abs(exposure[:, None] - exposure).mean() / 2 / exposure.mean()
+    return found
+
+
+def scores_by_definition(name, site, split, settings):
+    if name == "popularity":
+        return {user: {item: len(site.consumers.get(item, ())) for item in site.creator} for user in site.users}
+    if name == "naive_bayes":
+        scored = site.naive_bayes(settings.naive_bayes, {})
+        return {user: {item: np.float32(scored[user].get(item, -np.inf)) for item in site.creator} for user in scored}
+    tables = recommender_for(name).fit(split.features, settings).tables
+    users, items = (
+        split.features.dataset.with_ids(tables[table]).dropna().collect() for table in ("user_vectors", "item_vectors")
+    )
+    return {u.user_id: {i.item_id: np.dot(u.consumer_vector, i.vector) + i.bias for i in items} for u in users}
+
+
+@pytest.mark.parametrize("name", ["popularity", "naive_bayes", "fm"])
+def test_every_metric_in_every_slice_equals_its_definition(spark, monkeypatch, name):
+    monkeypatch.setattr(job, "PAIRS_PER_TASK", 120)
+    monkeypatch.setattr(job, "VALUES_PER_BLOCK", 400)
+    log, cutoffs = random_log(len(name), events=400), [1, 5, 40]
+    settings = {"model": {"name": name, "dimensions": 8}, "train": {"epochs": 3}, "evaluate": {"test_share": 0.3}}
+    with Community(*log.frames(spark), settings=settings) as community, community.protocol.test_split(0) as split:
+        training, _, truth = parts_of(split)
+        verdicts, _ = judge(split, Contender(name, community.settings), 40, split.features.dataset.cluster)
+        meter, verdicts = Meter(split.features, cutoffs), verdicts.withColumn("contender", F.lit(0))
+        found = {(m.slice, m.metric): m.value for m in meter.accuracy(verdicts) + meter.exposure(verdicts)}
+        site = Site(Log(pd.DataFrame(sorted(training), columns=["user_id", "item_id"]), log.items))
+        scores = scores_by_definition(name, site, split, community.settings)
+    assert found == pytest.approx(metrics_by_definition(site, truth, scores, cutoffs), abs=1e-9)
+
+    if name == "fm":
+        library = defaultdict(list)
+        for user in {user for user, _ in truth}:
+            # Items without events that share a creator tie. scikit-learn averages over ties, where lists go by id.
+            eligible = sorted(site.eligible(user), key=lambda item: (-scores[user][item], item))
+            wanted, order = np.array([(user, item) in truth for item in eligible]), -np.arange(len(eligible))
+            library["ndcg@5"].append(ndcg_score([wanted], [order], k=5))
+            library["map@40"].append(average_precision_score(wanted, order))
+            library["recall@5"].append(recall_score(wanted, order > -5))
+            library["precision@5"].append(precision_score(wanted, order > -5))
+            unseen = [item for item in site.creator if item not in site.history[user]]
+            wanted = np.array([(user, item) in truth for item in unseen])
+            library["auc"].append(roc_auc_score(wanted, [scores[user][item] for item in unseen] - 1e-12 * wanted))
+        assert {metric: found["all", metric] for metric in library} == pytest.approx(
+            {m: np.mean(v) for m, v in library.items()}
+        )
+
+
+@pytest.mark.parametrize("protocol", ["holdout", "leave_one_out"])
+def test_splits_are_disjoint_complete_and_repeatable_and_tuning_sees_no_test_pair(spark, protocol):
+    log = planted(users=36, items=120).log()
+    everything = set(map(tuple, log.events.values))
+    lengths = Counter(user for user, _ in everything)
+    settings = {"evaluate": {"protocol": protocol, "repeats": 2, "test_share": 0.25}}
+    events, items = log.frames(spark)
+    with Community(events, items, settings=settings) as community:
+        splits = []
+        for repeat in range(2):
+            with community.protocol.test_split(repeat) as split:
+                splits.append(parts_of(split))
+        with community.protocol.tuning_split() as split:
+            learnt, _, judged = parts_of(split)
+    for training, validation, truth in splits:
+        assert (training | truth, training & truth) == (everything, set())
+        expected = {user: 1 if protocol == "leave_one_out" else math.floor(n / 4 + 0.5) for user, n in lengths.items()}
+        assert Counter(user for user, _ in truth) == expected
+        assert protocol == "holdout" or Counter(user for user, _ in validation) == expected
+    assert splits[0][2] != splits[1][2]
+    assert judged
+    assert (learnt | judged, learnt & judged) == (everything - splits[0][2] - splits[1][2], set())
+
+    in_changing_order = events.repartition(3).orderBy(F.expr("java_method('java.lang.Math', 'random')"))
+    with Community(in_changing_order, items, settings=settings) as community, community.protocol.test_split(1) as split:
+        assert parts_of(split) == splits[1]
+
+
+def test_the_next_day_tests_first_meetings_of_known_users_and_items(spark):
+    def on(day):
+        return datetime(2024, 1, day, 12)
+
+    events = [
+        ("a", "x", on(1)), ("b", "y", on(1)), ("b", "x", on(2)), ("a", "y", on(3)), ("b", "quiet", on(3)),
+        ("c", "y", on(3)),  # a creator without history
+        ("a", "x", on(3)), ("c", "x", on(3)), ("new", "x", on(3)), ("a", "fresh", on(3)), ("a", "quiet", on(4)),
+    ]  # fmt: skip
+    items = [("x", "c", on(1)), ("y", "d", on(1)), ("quiet", "d", on(2)), ("fresh", "d", on(3))]
+    frames = (
+        frame(spark, pd.DataFrame(events, columns=["user_id", "item_id", "timestamp"])),
+        frame(spark, pd.DataFrame(items, columns=["item_id", "creator_id", "created_at"])),
+    )
+    settings = {"evaluate": {"repeats": 1, "models": ["popularity"], "exhibits": False}}
+    with Community(*frames, date="2024-01-04", settings=settings) as community:
+        with community.protocol.test_split(0) as split:
+            assert parts_of(split)[::2] == (
+                {("a", "x"), ("b", "y"), ("b", "x")},
+                {("a", "y"), ("b", "quiet"), ("c", "y")},
+            )
+        with community.protocol.tuning_split() as split:
+            assert parts_of(split)[::2] == ({("a", "x"), ("b", "y")}, {("b", "x")})
+        measured = community.evaluate().measured.set_index(["slice", "metric"]).value
+    # The fallback gives c the items y and quiet. Of what c never consumed, y is above quiet and below x.
+    assert (measured["activity:0", "mrr@5"], measured["activity:0", "auc"]) == (1, 0.5)
+    with (
+        Community(*frames, date="2025-01-01", settings=settings) as community,
+        pytest.raises(InputError, match="Set --date"),
+    ):
+        community.evaluate()
+
+
+def test_the_next_day_needs_times(spark):
+    community = Community(*random_log(0).frames(spark), settings={"evaluate": {"protocol": "next_day"}})
+    with community, pytest.raises(InputError, match="no times"):
+        community.evaluate()
+
+
+def test_the_exhibits_of_the_log_equal_their_definitions(spark):
+    log = random_log(4, events=150)
+    site = Site(log)
+    with Community(*log.frames(spark)) as community:
+        histograms, shared = (
+            exhibits.similarity_histograms(community.features),
+            exhibits.shared_items(community.dataset, 0),
+        )
+    for name, whole in (("H1", 0), ("H2", 1)):
+        bars = Counter(math.ceil(Fraction(10 * row[2], max(row[whole], 1))) for row in site.role_similarity().values())
+        assert histograms[name] == [bars[bar] for bar in range(11)]
+    created = {user: {item for item, creator in site.creator.items() if creator == user} for user in site.users}
+    for name, items in (("C_u", site.history), ("P_u", created)):
+        sets = [[history for history in site.history.values() if history & items[user]] for user in site.users]
+        bars = Counter(min(len(first & second), 10) for members in sets for first, second in combinations(members, 2))
+        assert shared[name] == [bars[bar] for bar in range(11)]
