@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from statistics import median
 
 from sparkugc import Community
 from sparkugc.cluster.session import start_spark
@@ -18,13 +19,15 @@ from sparkugc.lake.model_store import load_model
 from sparkugc.lake.storage import open_storage
 
 
-def second_run(make_table):
+def warm_seconds(make_table):
+    """The median of three runs after a first."""
+    seconds = []
     with tempfile.TemporaryDirectory() as folder:
-        for _ in range(2):
+        for _ in range(4):
             started = time.perf_counter()
             make_table().write.parquet(folder, mode="overwrite")
-            seconds = time.perf_counter() - started
-    return seconds
+            seconds.append(time.perf_counter() - started)
+    return median(seconds[1:])
 
 
 if __name__ == "__main__":
@@ -41,4 +44,4 @@ if __name__ == "__main__":
             "role_similarity": lambda: dataset.with_ids(role_similarity(dataset)),
             "recommend": lambda: community.table("recommendations"),
         }
-        print(json.dumps({name: second_run(stage) for name, stage in stages.items()}))
+        print(json.dumps({name: warm_seconds(stage) for name, stage in stages.items()}))

@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.session import describe_tasks
 from sparkugc.config.loading import parse_settings, run_date
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import Input, Settings
 from sparkugc.dataset.build import build_dataset
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol
@@ -49,6 +49,8 @@ class Community:
     ) -> None:
         self.settings = settings if isinstance(settings, Settings) else parse_settings(settings or {})
         self.date = run_date(date, self.settings.timezone)
+        for name in other_inputs.keys() - Input.model_fields.keys():
+            raise InputError(f"There is no input {name!r}. {suggestion(name, Input.model_fields)}")
         frames = {"interactions": interactions, "items": items, **other_inputs}
         given = {name: frame for name, frame in frames.items() if frame is not None}
         spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())

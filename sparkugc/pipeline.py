@@ -91,7 +91,9 @@ def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunReco
 
 def open_output(spark: SparkSession, settings: Settings) -> Storage:
     check_output_apart(spark, settings)
-    return open_storage(spark, str(settings.output.path))
+    storage = open_storage(spark, str(settings.output.path))
+    Manifest.read(storage)  # Refuses another program's folder, or a newer format, before any work is done.
+    return storage
 
 
 def read_community(spark: SparkSession, settings: Settings, day: date, record: RunRecord) -> Community:

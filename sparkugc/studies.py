@@ -27,13 +27,14 @@ def evaluate(spark: SparkSession, settings: Settings, day: date) -> None:
     storage = open_output(spark, settings)
     with read_community(spark, settings, day, record) as community:
         comparison = community.evaluate()
+    print(comparison.ranking.to_string(index=False, float_format="{:.4f}".format, na_rep=""))
+    print(f"\n{verdict(comparison)}")
     report, page = f"reports/{entry.run_id}.html", render_report(comparison, entry, record)
     with _locked_when_free(storage), publishing(storage, entry, record) as publication:
         for table, frame in comparison.tables(spark).items():
             publication.add(table, frame)
         storage.write(report, page.encode())
-    print(comparison.ranking.to_string(index=False, float_format="{:.4f}".format, na_rep=""))
-    print(f"\n{verdict(comparison)}\nReport: {storage.url(report)}")
+    print(f"Report: {storage.url(report)}")
 
 
 def tune(spark: SparkSession, settings: Settings, day: date) -> None:

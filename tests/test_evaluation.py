@@ -195,6 +195,12 @@ def test_the_next_day_tests_first_meetings_of_known_users_and_items(spark):
         community.evaluate()
 
 
+def test_a_log_too_short_for_its_repeats_is_refused_at_once(spark):
+    events = pd.DataFrame({"user_id": [1, 1], "item_id": [1, 2], "timestamp": ["2024-01-01", "2024-01-02"]})
+    with Community(frame(spark, events), date="2024-01-03") as community, pytest.raises(InputError, match="repeats"):
+        community.evaluate()
+
+
 def test_the_next_day_needs_times(spark):
     community = Community(*random_log(0).frames(spark), settings={"evaluate": {"protocol": "next_day"}})
     with community, pytest.raises(InputError, match="no times"):

@@ -120,6 +120,7 @@ def test_a_few_bad_rows_are_dropped_counted_and_reported(spark, tmp_path, caplog
         ("user_id,item_id\na,x", "item_id,creator_id\nx,b\nx,c", "'x' has 'b' and 'c'"),
         ("user_id,item_id\na,x", "item_id,creator_id\nt3_x,b", "such as 'x'.*such as 't3_x'"),
         ("user_id,item_id\na,x", "item_id,creator_id\nx,a", "train.own_items"),
+        ("user_id,item_id\n1,x\n2,y", "item_id,creator_id\nx,2.0\ny,", "such as '2.0'.*not as floats"),
         ("user_id,item_id\na,x", "item_id,author\nx,b", "input.items.creator: .* no column 'creator_id'"),
     ],
 )
@@ -132,3 +133,24 @@ def test_a_preference_outside_0_to_1_is_refused(spark, tmp_path):
     preferences = csv(tmp_path, "user_id,smoothing\na,1.5", "preferences.csv")
     with pytest.raises(InputError, match=r"user 'a' has smoothing '1\.5'"):
         read(spark, interactions=csv(tmp_path, "user_id,item_id\na,x"), preferences=preferences)
+
+
+def test_a_quoted_line_break_stays_inside_its_row(spark, tmp_path):
+    items = csv(tmp_path, 'item_id,title,creator_id\r\nx,"one ""a""\r\ntwo",b\r\n', "items.csv")
+    settings = {"input": {"interactions": csv(tmp_path, "user_id,item_id\na,x"), "items": items}}
+    with Community(spark=spark, settings=settings) as community:
+        assert community.dataset.items.select("item_id", "creator_id").collect() == [("x", "b")]
+
+
+def test_nanoseconds_from_pandas_are_read_in_utc_and_refused_in_another_zone(spark, tmp_path):
+    times = pd.to_datetime(["2024-03-09 23:59:59", "2024-03-10 00:00:00"]).as_unit("ns")
+    pd.DataFrame({"user_id": [1, 2], "item_id": [1, 2], "timestamp": times}).to_parquet(tmp_path / "events.parquet")
+    source = {"path": str(tmp_path / "events.parquet")}
+    assert read(spark, "2024-03-10", interactions=source) == {(1, 1)}
+    with pytest.raises(InputError, match="may be in UTC or in Asia/Tokyo"):
+        read(spark, "2024-03-10", "Asia/Tokyo", interactions=source)
+
+
+def test_an_unknown_input_is_not_ignored(spark):
+    with pytest.raises(InputError, match="Did you mean 'preferences'"):
+        Community(spark.range(1), preference=spark.range(1))

@@ -142,12 +142,15 @@ def test_the_latest_tables_are_the_last_whole_run_with_later_stages_and_features
         (Entry("counts", "2024-01-03", "run"), ["popularity", "recommendations", "model"]),
         (Entry("lists", "2024-01-04", "recommend"), ["recommendations"]),
         (Entry("older", "2023-12-01", "run"), ["cooccurrence", "recommendations", "model"]),
+        (Entry("older features", "2024-01-01", "features"), ["coverage"]),
+        (Entry("study", "2024-02-01", "evaluate"), ["evaluation"]),
     ]
     manifest = Manifest()
     for run, tables in steps:
         manifest = manifest.after(run, tables)
     assert {table: entry.run_id for table, entry in manifest.latest().items()} == {
-        "coverage": "features", "popularity": "counts", "model": "counts", "recommendations": "lists",
+        "coverage": "older features", "evaluation": "study",
+        "popularity": "counts", "model": "counts", "recommendations": "lists",
     }  # fmt: skip
     assert manifest.current.run_id == "lists"
     assert manifest.model_up_to("2024-01-02").run_id == "factors"

@@ -85,6 +85,8 @@ def test_recorded_settings_hold_no_secret(conf):
     overrides = [
         "spark.hadoop.fs.s3a.secret.key=hunter2",
         "spark.hadoop.fs.s3a.access.key=hunter2",
+        "spark.executor.extraJavaOptions=-Dx=1 -Dfs.s3a.secret.key=hunter2",
+        "input.interactions.options.url=jdbc:sqlserver://host;user=me;pwd=hunter2",
         "input.interactions.options.password=hunter2",
         "input.interactions.path=s3a://me:hunter2@bucket/events?sig=hunter2",
     ]

@@ -13,6 +13,7 @@ from logs import planted
 
 from sparkugc import Community
 from sparkugc.config.loading import load_settings, variant_settings
+from sparkugc.evaluation.tuning import Tuned, tuned_settings
 
 pytestmark = pytest.mark.usefixtures("spark")
 CONF = Path(__file__).parents[1] / "conf"
@@ -114,6 +115,9 @@ def test_the_search_covers_each_models_settings_within_its_budget(spark):
     assert {name.partition(".")[2] for tuned in found for name in tuned.changes} == {
         "l2", "creator_l2", "bridge", "smoothing", "shrinkage", "panel",
     }  # fmt: skip
+    (changes,) = (tuned.changes for tuned in found if tuned.name == "abcprec_h1")
+    for_default_model = tuned_settings(community.settings, [Tuned("abcprec", changes, "auc", 1, 0, 3)])
+    assert variant_settings(for_default_model, "abcprec_h2").train.l2 == changes["train.l2"]
     with Community(*frames, settings=settings | {"tune": {"minutes": 1e-6}}) as community:
         assert [(tuned.trials, tuned.changes) for tuned in community.tune()] == [(0, {})]
 

@@ -1,5 +1,9 @@
 """The ranking task on arrays, without Spark."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 
@@ -80,3 +84,9 @@ def test_pruning_loses_nothing_and_blocks_change_nothing(seed, scorer):
     lists = ranked(*case, 10, 1, scorer)
     assert lists["score"] == pytest.approx([row[3] for row in by_sorting(*case, 10)], rel=1e-4, abs=1e-4)
     np.testing.assert_equal(ranked(*case, 10, 3, scorer), lists)
+
+
+def test_processors_without_avx2_give_the_same_lists(tmp_path):
+    portable = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
+    arguments = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "exact_top_n"]
+    assert b"12 passed" in subprocess.run(arguments, env=portable, capture_output=True, check=False).stdout

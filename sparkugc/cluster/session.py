@@ -16,6 +16,9 @@ from sparkugc.errors import SparkugcError
 
 # The rest of the machine's memory is for the Python workers.
 JVM_SHARE_OF_MEMORY = 0.4
+# Touching fresh memory is a large part of a short job: the JVM and malloc are told to reuse theirs.
+JVM_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTransparentHugePages -XX:MaxNewSize=768m"
+KEPT_BY_MALLOC = str(2**30)
 
 
 def start_spark(properties: Mapping[str, str]) -> SparkSession:
@@ -34,11 +37,13 @@ def start_spark(properties: Mapping[str, str]) -> SparkSession:
 
 def _embedded_properties(master: str) -> dict[str, str]:
     logging_file = Path(__file__).with_name("log4j2.properties").as_uri()
-    memory = int(psutil.virtual_memory().total * JVM_SHARE_OF_MEMORY) >> 20
+    memory = int(_memory_limit() * JVM_SHARE_OF_MEMORY) >> 20
     properties = {
         "spark.app.name": "sparkugc",
         "spark.driver.memory": f"{max(memory, 1024)}m",
-        "spark.driver.defaultJavaOptions": f"-XX:+UseParallelGC -Dlog4j2.configurationFile={logging_file}",
+        "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} -Dlog4j2.configurationFile={logging_file}",
+        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": KEPT_BY_MALLOC,
+        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": KEPT_BY_MALLOC,
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.python.sql.dataFrameDebugging.enabled": "false",
@@ -52,6 +57,13 @@ def _embedded_properties(master: str) -> dict[str, str]:
             "spark.shuffle.compress": "false",
         }
     return properties
+
+
+def _memory_limit() -> int:
+    """The machine's memory, or the container's share of it."""
+    cgroup = Path("/sys/fs/cgroup/memory.max")
+    limit = cgroup.read_text().strip() if cgroup.exists() else "max"
+    return min(psutil.virtual_memory().total, int(limit) if limit.isdigit() else sys.maxsize)
 
 
 @contextmanager

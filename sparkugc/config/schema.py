@@ -132,7 +132,7 @@ class Evaluate(Section):
     models: list[Text] = Field(default=list(USUAL_CONTENDERS), min_length=1)
     dimensions: list[Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]] | None = None
     repeats: int = Field(default=5, ge=1, le=100)
-    test_share: float = Field(default=0.2, gt=0, le=0.5)
+    test_share: float = Field(default=0.2, gt=0, le=0.4)
     cutoffs: list[Annotated[int, Field(ge=1, le=MAX_TOP_N)]] = Field(default=[5, 10, 20], min_length=1, max_length=20)
     metric: Text | None = None
     exhibits: bool = True

@@ -9,19 +9,16 @@ import tomli_w
 from sparkugc.config.schema import Settings
 
 SECRET_NAME = re.compile(
-    r"secret|passw|pwd|token|credential(?!s\.provider)|authorization|signature|[._-]key\b|(api|access|private)key|sas\b",
+    r"secret|passw|pwd|token|credential(?!s\.provider)|authorization|\bsig\b|signature|[._-]key\b|(api|access|private)key|sas\b",
     re.I,
 )
-SECRET_IN_TEXT = re.compile(
-    r"(?<=://)[^/@\s:]*:[^@\s]*(?=@)|(?:(?<=password=)|(?<=token=)|(?<=secret=)|(?<=sig=))[^&;\s]+", re.I
-)
-
-
+PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s:]*:[^@\s]*(?=@)")
+ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^&;\s]+)")
 HIDDEN = "***"
 
 
 def redact(text: str) -> str:
-    return SECRET_IN_TEXT.sub(HIDDEN, text)
+    return ASSIGNMENT.sub(_hide_value, PASSWORD_IN_URL.sub(HIDDEN, text))
 
 
 def settings_json(settings: Settings) -> str:
@@ -31,6 +28,11 @@ def settings_json(settings: Settings) -> str:
 def settings_toml(settings: Settings) -> str:
     """Only what differs from the defaults."""
     return tomli_w.dumps(_without_secrets(settings.model_dump(exclude_defaults=True)))
+
+
+def _hide_value(assignment: re.Match[str]) -> str:
+    name, value = assignment.groups()
+    return f"{name}={HIDDEN if SECRET_NAME.search(name) else redact(value)}"
 
 
 def _without_secrets(value: Any, name: str = "") -> Any:

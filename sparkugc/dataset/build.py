@@ -10,7 +10,7 @@ from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.cluster.session import sql_settings
 from sparkugc.config.schema import Settings
-from sparkugc.dataset.checks import check_catalogue, check_events
+from sparkugc.dataset.checks import check_catalogue, check_creators, check_events
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.dataset.splits import validation_sample
 from sparkugc.errors import InputError
@@ -28,6 +28,11 @@ def events_of_day(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
     on_day = ~_before(day, settings.timezone) & _before(day + timedelta(days=1), settings.timezone)
     with sql_settings(cluster.spark, reading_settings(settings)):
         return cluster.keep(inputs.events.where(on_day).select("user_id", "item_id").distinct())
+
+
+def has_events_before(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> bool:
+    with sql_settings(cluster.spark, reading_settings(settings)):
+        return not inputs.events.where(_before(day, settings.timezone)).isEmpty()
 
 
 def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> Dataset:
@@ -68,7 +73,7 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         dropped["own_item"] = own_events
     counts |= {"users": user_count, "items": item_count, "pairs": pair_count}
     pairs = indexed.where(counted).withColumn("held_out", validation_sample(pair_count, settings.seed))
-    return Dataset(
+    dataset = Dataset(
         cluster,
         _with_preferences(users, inputs),
         items,
@@ -80,6 +85,9 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         counts,
         dropped,
     )
+    if inputs.items is not None:
+        check_creators(dataset)
+    return dataset
 
 
 def _before(day: date, timezone: str) -> Column:

@@ -1,10 +1,12 @@
 """What is wrong with a log, found while it is grouped: a few bad rows are counted, many fail the run."""
 
+import re
 from datetime import datetime
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError
 from sparkugc.progress import log
 
@@ -23,11 +25,13 @@ def check_events(grouped: DataFrame, cut: datetime) -> tuple[dict[str, int], dic
     rows, kept, later = sum(fates.values()), fates.pop("kept", 0), fates.pop("later", 0)
     if not rows:
         raise InputError("input.interactions is empty: it has no rows. Check its path, table or query.")
+    # A row without a time may belong after the cut, so it is weighed against the whole log.
+    among = {cause: rows if cause == "no_time" else rows - later for cause in fates}
     for cause in sorted(fates, key=fates.__getitem__, reverse=True):
         unreadable = grouped.select("bad_time").dropna().head() if cause == "no_time" else None
         fault = FAULTS[cause].format(example=f", such as {unreadable[0]!r}" if unreadable else "")
-        message = f"input.interactions: {fates[cause]:,} of {rows - later:,} rows have {fault}."
-        if sum(fates.values()) > MOST_BAD_SHARE * (rows - later):
+        message = f"input.interactions: {fates[cause]:,} of {among[cause]:,} rows have {fault}."
+        if sum(fates[each] / among[each] for each in fates) > MOST_BAD_SHARE:
             raise InputError(message)
         log.warning("%s They are left out.", message)
     if not kept:
@@ -70,3 +74,18 @@ def check_catalogue(catalogue: DataFrame) -> dict[str, int]:
             f"table such as {listed!r}. Check input.interactions.item and input.items.item."
         )
     return {"items_no_item_id": found.nameless} if found.nameless else {}
+
+
+def check_creators(dataset: Dataset) -> None:
+    """Creators who never consume are possible, but ids in another spelling are more likely."""
+    creators = dataset.items.where("creator_id IS NOT NULL").select(F.col("creator").alias("user"), "creator_id")
+    if dataset.pairs.join(dataset.per_item(creators), "user", "left_semi").head() or not (creator := creators.head()):
+        return
+    user = dataset.with_ids(dataset.pairs.select("user").limit(1)).collect()[0].user_id
+    message = (
+        f"input.items: no creator is also a consumer. Creators have ids such as {creator.creator_id!r}, and consumers "
+        f"such as {user!r}. Both must be spelt alike: check input.items.creator."
+    )
+    if re.fullmatch(r"\d+\.0", str(creator.creator_id)):
+        raise InputError(f"{message} Export the creators as integers, not as floats.")
+    log.warning(message)

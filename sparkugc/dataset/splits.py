@@ -30,11 +30,23 @@ def mark_test_pairs(pairs: DataFrame, share: float, repeats: Sequence[int], salt
     three. All repeats draw from the same half of a user's pairs, which is itself drawn at random.
     So each is a fair draw, and however many there are, half the log is never tested and can be tuned on.
     """
-    length = F.count("*").over(Window.partitionBy("user"))
-    pooled = pairs.withColumns({"length": length, "in_pool": _place(salt) <= F.floor(length / 2)})
-    wanted = F.greatest(F.round(F.col("length") * share), (F.col("length") >= 3).cast("int"))
+    sized = pairs.withColumn("length", F.count("*").over(Window.partitionBy("user")))
+    wanted, pool = _test_sizes(share)
+    pooled = sized.withColumn("in_pool", _place(salt) <= pool)
     chosen = (_place(f"{salt} {repeat}", F.desc("in_pool")) <= wanted for repeat in repeats)
     return pooled.select(*pairs.columns, (F.col("in_pool") & reduce(or_, chosen)).alias("is_test"))
+
+
+def expected_overlap(pairs: DataFrame, share: float) -> float:
+    wanted, pool = _test_sizes(share)
+    tested = pairs.groupBy("user").agg(F.count("*").alias("length")).where(wanted > 0)
+    return round(tested.agg(F.avg(wanted / pool)).collect()[0][0] or 0, 6)
+
+
+def _test_sizes(share: float) -> tuple[Column, Column]:
+    """From a history's `length`: how many pairs a repeat tests, and how many it draws them from."""
+    length = F.col("length")
+    return F.greatest(F.round(length * share), (length >= 3).cast("int")), F.floor(length / 2)
 
 
 def training_part(dataset: Dataset, marked: DataFrame, seed: int, one_per_user: bool) -> Dataset:

@@ -37,6 +37,7 @@ class Comparison:
     protocol: str
     metric: str  # the one that orders the models
     cutoffs: Sequence[int]
+    overlap: float  # of two repeats' test pairs
     splits: list[dict[str, Any]] = field(default_factory=list)
     measured: pd.DataFrame = field(default_factory=pd.DataFrame)
     courses: dict[str, Course] = field(default_factory=dict)
@@ -54,11 +55,11 @@ class Comparison:
 
     @cached_property
     def summary(self) -> pd.DataFrame:
-        return summarise(self.measured)
+        return summarise(self.measured, self.overlap)
 
     @cached_property
     def differences(self) -> pd.DataFrame:
-        return compare(self.measured, self.headline_metrics)
+        return compare(self.measured, self.headline_metrics, self.overlap)
 
     @cached_property
     def ranking(self) -> pd.DataFrame:
@@ -88,7 +89,8 @@ class Comparison:
 
 def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
-    comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs))
+    protocol.check_reaches(chosen.repeats - 1)
+    comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap())
     entrants, measured = contenders(protocol.settings), []
     for repeat in range(chosen.repeats):
         with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:
@@ -104,7 +106,9 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
                 log.warning("Repeat %d has no test pairs, and is left out.", repeat)
                 continue
             meter = Meter(split.features, chosen.cutoffs)
-            verdicts, courses = _judge_all(split, entrants, protocol)
+            # A seed of its own lets the luck of training show in the spread.
+            seeded = [entrant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for entrant in entrants]
+            verdicts, courses = _judge_all(split, seeded, protocol)
             found = pd.DataFrame(meter.accuracy(verdicts) + meter.exposure(verdicts)).sort_values(
                 ["contender", "slice", "metric"]
             )

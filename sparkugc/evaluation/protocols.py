@@ -9,9 +9,9 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.dataset.build import build_dataset, events_of_day
+from sparkugc.dataset.build import build_dataset, events_of_day, has_events_before
 from sparkugc.dataset.dataset import Dataset
-from sparkugc.dataset.splits import mark_test_pairs, training_part
+from sparkugc.dataset.splits import expected_overlap, mark_test_pairs, training_part
 from sparkugc.errors import InputError
 from sparkugc.features.shared import Features
 from sparkugc.lake.inputs import Inputs
@@ -66,6 +66,16 @@ class Protocol:
         """Repeat 0 is the day before the run date, and later repeats go further back."""
         return self.day - timedelta(days=repeat + 1)
 
+    def check_reaches(self, repeat: int) -> None:
+        """Refuse a log that is too short before any model is fitted."""
+        day = self.test_day(repeat)
+        if self.name == "next_day" and not has_events_before(self.dataset.cluster, self.inputs, self.settings, day):
+            raise InputError(f"The log has no events before {day} to learn from. Lower evaluate.repeats.")
+
+    def overlap(self) -> float:
+        """The share of a user's test pairs that two repeats have in common, on average."""
+        return 0 if self.name == "next_day" else expected_overlap(self.dataset.pairs, self._share)
+
     @contextmanager
     def test_split(self, repeat: int) -> Iterator[Split]:
         with self.dataset.scoped() as dataset:
@@ -78,6 +88,7 @@ class Protocol:
     def tuning_split(self) -> Iterator[Split]:
         """A split of the same kind that holds no test pair of any repeat, on either side."""
         repeats = self.settings.evaluate.repeats
+        self.check_reaches(repeats)
         with self.dataset.scoped() as dataset:
             if self.name == "next_day":
                 yield self._next_day(dataset, self.test_day(repeats))
@@ -100,10 +111,7 @@ class Protocol:
         return _split(training, marked.where("is_test"))
 
     def _next_day(self, dataset: Dataset, day: date) -> Split:
-        try:
-            training = build_dataset(dataset.cluster, self.inputs, self.settings, day)
-        except InputError as error:
-            raise InputError(f"The log is too short to test on {day}. Lower evaluate.repeats.\n{error}") from None
+        training = build_dataset(dataset.cluster, self.inputs, self.settings, day)
         pairs = training.with_indices(events_of_day(dataset.cluster, self.inputs, self.settings, day))
         if not self.settings.train.own_items:
             pairs = pairs.join(

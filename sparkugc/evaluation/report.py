@@ -25,7 +25,7 @@ def verdict(comparison: Comparison) -> str:
     second = others[0]
     text += f" It leads {label(second['model'], second['dimensions'])} by {best[metric] - second[metric]:.4f}."
     if pd.isna(second["p_value"]):
-        return f"{text} One repeat cannot show whether that is more than noise."
+        return f"{text} It takes two different splits to show whether that is more than noise."
     level = [label(row["model"], row["dimensions"]) for row in others if row["p_value"] >= SIGNIFICANCE]
     if level:
         return f"{text} Tukey's test at {SIGNIFICANCE} cannot tell it from: {'; '.join(level)}."

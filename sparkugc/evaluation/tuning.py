@@ -57,11 +57,12 @@ def tuned_settings(settings: Settings, found: list[Tuned]) -> Settings:
     Every contender becomes a variant that states all in which it differs from the best, so that
     none inherits what was tuned for another.
     """
-    changes = {tuned.name: tuned.changes for tuned in found}
-    variants = {
-        name: with_changes(variant_settings(settings, name), changes.get(name, {}))
-        for name in dict.fromkeys([*settings.evaluate.models, *changes])
-    }
+    names = dict.fromkeys([*settings.evaluate.models, *(tuned.name for tuned in found)])
+    variants = {name: variant_settings(settings, name) for name in names}
+    # By settings and not by name: what was found for abcprec holds for abcprec_h2 too.
+    findings = [(variants[tuned.name], tuned.changes) for tuned in found]
+    for name, given in variants.items():
+        variants[name] = with_changes(given, next((changes for start, changes in findings if start == given), {}))
     best = variants[found[0].name]
     return with_changes(best, {"evaluate.variants": {name: differences(best, own) for name, own in variants.items()}})
 

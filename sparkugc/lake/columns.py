@@ -101,11 +101,23 @@ def epoch_micros(frame: DataFrame, column: Column, time_format: str | None, sett
     if time_format:
         return F.unix_micros(F.try_to_timestamp(text, F.lit(time_format)))
     if isinstance(kind, T.NumericType):
+        _refuse_doubtful_nanoseconds(frame, column, setting)
         return _from_epoch(column)
     return (
         F.when(text.rlike(r"^\d{1,19}(\.\d+)?$"), _from_epoch(text.cast("decimal(28,6)")))
         .otherwise(F.unix_micros(F.try_to_timestamp(text)))
     )  # fmt: skip
+
+
+def _refuse_doubtful_nanoseconds(frame: DataFrame, column: Column, setting: str) -> None:
+    """Spark reads Parquet's nanosecond times as bare numbers, and so loses whether they had a zone."""
+    zone = frame.sparkSession.conf.get("spark.sql.session.timeZone")
+    first = frame.select(column.alias("time")).dropna().head() if zone not in ("UTC", "Etc/UTC") else None
+    if first and abs(first.time) >= MICROSECONDS_BELOW:
+        raise InputError(
+            f"{setting}: times in nanoseconds, such as {first.time}, may be in UTC or in {zone}. Save them in "
+            'microseconds (in pandas: coerce_timestamps="us"), or convert them in a query.'
+        )
 
 
 def _from_epoch(number: Column) -> Column:

@@ -78,11 +78,9 @@ class Manifest:
             table: entry for table, entry in before.items() if run.command != "run" or entry.command in SIDE_COMMANDS
         }
         dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
-        is_current = run in Manifest(run, dates).latest().values()
-        if run.command == "evaluate":
-            # Readers take the current run for the one whose lists they serve.
-            is_current = self.current is None or (is_current and self.current.command == "evaluate")
-        return Manifest(run if is_current else self.current, dates)
+        # Readers take the current run for the one whose lists they serve, so an evaluation gives way.
+        current = max(run, self.current or run, key=lambda each: (each.command != "evaluate", each.run_date))
+        return Manifest(current, dates)
 
     def latest(self) -> dict[str, Entry]:
         """Each table's newest date. A whole run ends the tables of earlier models."""

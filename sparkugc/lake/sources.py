@@ -60,7 +60,7 @@ def _read_path(spark: SparkSession, source: Source) -> DataFrame:
     reader = spark.read.format(file_format)
     if file_format == "csv":
         # Without schema inference every column is text, so that 007 and 7 stay two ids.
-        reader = reader.options(header=True, escape='"', sep="\t" if extension == ".tsv" else ",")
+        reader = reader.options(header=True, multiLine=True, escape='"', sep="\t" if extension == ".tsv" else ",")
     if file_format == "json":
         reader = reader.options(mode="FAILFAST")
     return reader.options(**source.options).load(source.path)

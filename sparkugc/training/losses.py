@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 # Keeps the logarithm finite for a user who consumed every negative.
 TINY = 1e-30
 # A positive competes with this many average negatives, however many are drawn.
-RIVALS = 512
+RIVALS = 4096
 
 
 def softmax(positive: Tensor, lines: Tensor, negative: Tensor, weights: Tensor) -> Tensor:

@@ -1,0 +1,75 @@
+"""The experiments of docs/results.md, through the commands `tune` and `evaluate`.
+
+python -m benchmarks.sources EXPERIMENT DATA OUTPUT
+
+DATA holds train.parquet and, except for `slides`, items.parquet. For `own_items` it holds a raw
+log: interactions.parquet and items.parquet.
+"""
+
+import argparse
+import tomllib
+from pathlib import Path
+
+import tomli_w
+
+from sparkugc.cli import main
+
+CONF = Path(__file__).parents[1] / "conf"
+FACTOR_MODELS = ["bpr", "vista", "fm", "cprec", "nbcprec", "abcprec_h1", "abcprec_h2"]
+TRIALS = 6
+
+
+def sparkugc(command, settings, data, output, log="train"):
+    sources = {"interactions": {"path": str(data / f"{log}.parquet")}}
+    if (data / "items.parquet").exists():
+        sources["items"] = {"path": str(data / "items.parquet")}
+    output.mkdir(parents=True, exist_ok=True)
+    (output / "conf.toml").write_text(tomli_w.dumps(settings | {"input": sources, "output": {"path": str(output)}}))
+    if status := main([command, str(output / "conf.toml")]):
+        raise SystemExit(status)
+
+
+def shipped(name):
+    return tomllib.loads((CONF / name).read_text())
+
+
+def table(data, output, dimensions):
+    """The paper's protocol with the default trainer. Every model gets the same search, at K = 50."""
+    settings = {
+        "model": {"dimensions": 50},
+        "evaluate": {"protocol": "leave_one_out", "models": ["popularity", *FACTOR_MODELS], "dimensions": dimensions},
+        "tune": {"models": FACTOR_MODELS, "trials": TRIALS, "minutes": 600},
+    }
+    sparkugc("tune", settings, data, output)
+    sparkugc("evaluate", tomllib.loads((output / "tuned.toml").read_text()), data, output)
+
+
+def recipe(data, output, dimensions):
+    """The paper's own trainer on one split, with the middle of its grid."""
+    settings = shipped("paper.toml")
+    settings["evaluate"] |= {"repeats": 1, "dimensions": dimensions, "exhibits": False}
+    sparkugc("evaluate", settings, data, output)
+
+
+def own_items(data, output, dimensions):
+    models = ["bpr", "nbcprec", "abcprec_h1", "abcprec_h2"]
+    evaluate = {"protocol": "leave_one_out", "models": models, "dimensions": dimensions, "repeats": 1}
+    for counted in (False, True):
+        settings = {"train": {"own_items": counted}, "evaluate": evaluate}
+        sparkugc("evaluate", settings, data, output / str(counted).lower(), log="interactions")
+
+
+def slides(data, output, dimensions):
+    sparkugc("evaluate", shipped("movielens.toml"), data, output)
+
+
+EXPERIMENTS = {experiment.__name__: experiment for experiment in (table, recipe, own_items, slides)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("experiment", choices=EXPERIMENTS)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--dimensions", type=int, nargs="+", default=[50])
+    options = parser.parse_args()
+    EXPERIMENTS[options.experiment](options.data, options.output, options.dimensions)
