@@ -44,6 +44,9 @@ def _embedded_properties(master: str) -> dict[str, str]:
         "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} -Dlog4j2.configurationFile={logging_file}",
         "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": KEPT_BY_MALLOC,
         "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": KEPT_BY_MALLOC,
+        # Rounds, splits and trials repeat the same queries, which then need no compiling.
+        "spark.sql.codegen.cache.maxEntries": "2000",
+        "spark.sql.codegen.useIdInClassName": "false",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
         "spark.python.sql.dataFrameDebugging.enabled": "false",

@@ -4,7 +4,6 @@ The same loop drives Spark stages, or runs in memory: inside the one task of a s
 or on a machine without Spark.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -16,22 +15,18 @@ from sparkugc.numeric.blocks import Block, Step
 from sparkugc.progress import log
 from sparkugc.training.plan import Plan
 from sparkugc.training.regularisation import regularised
+from sparkugc.training.stopping import LEAST_GAIN, EarlyStopping
 
 Blocks = TypeVar("Blocks")
 
 # With fewer held-out pairs, validation is too noisy to stop on.
 FEWEST_VALIDATED = 200
 EPOCHS_WITHOUT_VALIDATION = 15
-# Vectors start near zero, so the first epochs can show no gain although plenty is to come.
-FEWEST_EPOCHS = 5
 # The closing epoch takes smaller steps, which settles the noise of the earlier ones.
 CLOSING_RATE = 0.5
 # Under the softmax, Adagrad alone leaves the steps of rare rows too long to settle.
 DECAY = 0.9
 DIVERGED = 3
-# Early stopping for each loss: the figure that it watches, the least gain that counts as a share
-# of the figure, and how many epochs without one end the training.
-WATCHED = {"softmax": ("ndcg@100", 0.01, 2), "bpr": ("auc", 0.001, 4)}
 
 
 class Exchange(Protocol[Blocks]):
@@ -115,27 +110,21 @@ class Training(Generic[Blocks]):
         return final
 
     def _train_until_no_gain(self, rows: Blocks) -> tuple[Blocks, int]:
-        figure, least_gain, patience = WATCHED[self.plan.loss]
-        # Averaging slows progress by about the root of the partitions.
-        patience = round(patience * max(self.plan.partitions / 2, 1) ** 0.5)
-        best, best_epoch, best_value = rows, 0, -math.inf
-        last_gain_epoch, last_gain_value = 0, 0.0
+        stopping = EarlyStopping(self.plan)
+        best, best_epoch = rows, 0
         for epoch in range(self.plan.max_epochs):
             # A round validates the rows that it starts from, which have had `epoch` epochs.
             trained = self._round(self.plan, epoch, rows, with_held_out=False)
             figures = self.course.curve[-1]
-            # A dip within the noise of validation is no reason to go back to an earlier epoch.
-            if figures[figure] >= best_value * (1 - least_gain):
+            if stopping.prefers(epoch, figures):
                 if best is not rows:
                     self.exchange.release(best)
-                best, best_epoch, best_value = rows, epoch, max(best_value, figures[figure])
-                self.course.validation = {name: figures[name] for name, _, _ in WATCHED.values()}
+                best, best_epoch = rows, epoch
+                self.course.validation = {name: figures[name] for name in LEAST_GAIN}
             else:
                 self.exchange.release(rows)
             rows = trained
-            if figures[figure] > last_gain_value * (1 + least_gain):
-                last_gain_epoch, last_gain_value = epoch, figures[figure]
-            if epoch >= FEWEST_EPOCHS and epoch - last_gain_epoch >= patience:
+            if stopping.is_over(epoch):
                 break
         self.exchange.release(rows)
         return best, best_epoch
@@ -161,9 +150,10 @@ class Training(Generic[Blocks]):
             )
         figures = {"loss": report["loss"] / max(report["positives"], 1)}
         if report["validated"]:
-            figures |= {name: report[name] / report["validated"] for name, _, _ in WATCHED.values()}
+            figures["validated"] = report["validated"]
+            figures |= {name: report[name] / report["validated"] for name in LEAST_GAIN}
         self.course.curve.append({"epoch": epoch, **figures})
-        text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items())
+        text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if name != "validated")
         log.info("train: %s epoch %d: %s", "closing" if hand_to == "export" else "from", epoch, text)
         return merged
 

@@ -1,0 +1,37 @@
+"""When validation says to stop, and which epoch to keep."""
+
+from collections.abc import Mapping
+
+from sparkugc.training.plan import Plan
+
+# The least gain that counts, as a share of the figure. Training goes on while either gains: nDCG
+# alone is too noisy on a small log, and AUC alone levels off while the top of the lists improves.
+LEAST_GAIN = {"ndcg@100": 0.01, "auc": 0.002}
+# About this many held-out pairs make a figure's noise equal to its least gain.
+PAIRS_FOR_LEAST_GAIN = 20_000
+# For each loss: the figure that chooses the epoch, and how many epochs without a gain end the training.
+WATCHED = {"softmax": ("ndcg@100", 2), "bpr": ("auc", 4)}
+# Vectors start near zero, so the first epochs can show no gain although plenty is to come.
+FEWEST_EPOCHS = 5
+
+
+class EarlyStopping:
+    def __init__(self, plan: Plan) -> None:
+        self._figure, patience = WATCHED[plan.loss]
+        # Averaging slows progress by about the root of the partitions.
+        self._patience = round(patience * max(plan.partitions / 2, 1) ** 0.5)
+        self._highest, self._last_gain = 0.0, 0
+        self._at_last_gain = dict.fromkeys(LEAST_GAIN, 0.0)
+
+    def prefers(self, epoch: int, figures: Mapping[str, float]) -> bool:
+        """Take note of an epoch's figures, and say whether it replaces the epoch kept so far."""
+        for name, gain in LEAST_GAIN.items():
+            if figures[name] > self._at_last_gain[name] * (1 + gain):
+                self._last_gain, self._at_last_gain[name] = epoch, figures[name]
+        self._highest = max(self._highest, figures[self._figure])
+        # A dip within the noise of validation is no reason to go back to an earlier epoch.
+        noise = LEAST_GAIN[self._figure] * max(PAIRS_FOR_LEAST_GAIN / figures["validated"], 1) ** 0.5
+        return figures[self._figure] >= self._highest * (1 - noise)
+
+    def is_over(self, epoch: int) -> bool:
+        return epoch >= FEWEST_EPOCHS and epoch - self._last_gain >= self._patience
