@@ -1,12 +1,15 @@
 """`tune`: searching each model's settings on a split that holds no test pair."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from time import monotonic
 from typing import Any
 
 import optuna
+from optuna.distributions import FloatDistribution
 from pyspark.sql import functions as F
+from scipy.stats import qmc
 
 from sparkugc.config.loading import differences, variant_settings, with_changes
 from sparkugc.config.schema import Settings
@@ -17,10 +20,15 @@ from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.models.factors import FACTOR_MODELS
 from sparkugc.progress import Progress, log
 
-# How far the search reaches to either side of the strength that training chose by itself.
-REACH = {"l2": 3, "creator_l2": 10, "bridge": 10}
+# How many times below and above the strength that training used as given the search reaches.
+REACH = {"l2": (3, 2), "creator_l2": (10, 10), "bridge": (10, 10)}
 LEAST_CENTRE = 1e-4
-RANDOM_TRIALS = 5
+NAIVE_BAYES_RANGES = {
+    "smoothing": FloatDistribution(0.01, 0.99),
+    "shrinkage": FloatDistribution(1, 1000, log=True),
+    "panel": FloatDistribution(0.25, 1, step=0.25),
+}
+OPENING_TRIALS = 6
 
 
 @dataclass(frozen=True)
@@ -78,14 +86,14 @@ class Search:
         prepare(self.split, [contender])
         untuned, centres = self._measure(contender)
         log.info("%s as given: %s %.4f", contender.name, self.metric, untuned)
-        searched = searched_settings(contender.settings)
+        ranges = {name: _range(name, centres) for name in searched_settings(contender.settings)}
         grid = {name: values for name, values in chosen.grid.items() if _applies(name, contender.settings)}
-        if not (grid if chosen.grid else searched) or monotonic() >= deadline:
+        if not (grid if chosen.grid else ranges) or monotonic() >= deadline:
             return Tuned(contender.name, {}, self.metric, untuned, untuned, 0)
 
         def objective(trial: optuna.Trial) -> float:
             changes = {name: trial.suggest_categorical(name, values) for name, values in grid.items()}
-            changes = changes or {name: _suggest(trial, name, centres) for name in searched}
+            changes = changes or {name: _suggest(trial, name, span) for name, span in ranges.items()}
             trial.set_user_attr("changes", changes)
             value, _ = self._measure(contender.changed(changes))
             log.info("%s, trial %d: %s %.4f with %s", contender.name, trial.number + 1, self.metric, value, changes)
@@ -94,9 +102,13 @@ class Search:
         sampler = (
             optuna.samplers.GridSampler(grid, self.settings.seed)
             if grid
-            else optuna.samplers.TPESampler(n_startup_trials=RANDOM_TRIALS, seed=self.settings.seed, constant_liar=True)
+            else optuna.samplers.TPESampler(
+                n_startup_trials=OPENING_TRIALS, seed=self.settings.seed, constant_liar=True
+            )
         )
         study = optuna.create_study(direction="maximize", sampler=sampler)
+        for opening in () if grid else islice(_opening(ranges), chosen.trials):
+            study.enqueue_trial(opening)
         study.optimize(
             objective, n_trials=chosen.trials, timeout=deadline - monotonic(),
             n_jobs=side_by_side(self.split, contender.settings), catch=TrainingError,
@@ -133,15 +145,26 @@ def _applies(name: str, settings: Settings) -> bool:
     return settings.model.name == "naive_bayes" if section == "naive_bayes" else settings.model.name in FACTOR_MODELS
 
 
-def _suggest(trial: optuna.Trial, name: str, centres: Mapping[str, float]) -> float:
+def _range(name: str, centres: Mapping[str, float]) -> FloatDistribution:
     key = name.partition(".")[2]
-    if key == "panel":
-        return float(trial.suggest_categorical(name, [0.25, 0.5, 0.75, 1.0]))
-    if key == "smoothing":
-        value = trial.suggest_float(name, 0.01, 0.99)
-    elif key == "shrinkage":
-        value = trial.suggest_float(name, 1, 1000, log=True)
-    else:
-        centre = max(centres[key], LEAST_CENTRE)
-        value = trial.suggest_float(name, centre / REACH[key], centre * REACH[key], log=True)
-    return float(f"{value:.3g}")
+    if key in REACH:
+        centre, (below, above) = max(centres[key], LEAST_CENTRE), REACH[key]
+        return FloatDistribution(centre / below, centre * above, log=True)
+    return NAIVE_BAYES_RANGES[key]
+
+
+def _opening(ranges: Mapping[str, FloatDistribution]) -> Iterator[dict[str, float]]:
+    """Evenly spread first trials, at the same places for every model, so that none is luckier."""
+    for point in qmc.Halton(len(ranges), scramble=False).random(OPENING_TRIALS + 1)[1:]:
+        yield {name: _at(span, place) for (name, span), place in zip(ranges.items(), point, strict=True)}
+
+
+def _at(span: FloatDistribution, place: float) -> float:
+    if span.log:
+        return float(span.low * (span.high / span.low) ** place)
+    width = (span.high - span.low) * place
+    return float(span.high - (width // span.step * span.step if span.step else width))
+
+
+def _suggest(trial: optuna.Trial, name: str, span: FloatDistribution) -> float:
+    return float(f"{trial.suggest_float(name, span.low, span.high, step=span.step, log=span.log):.3g}")

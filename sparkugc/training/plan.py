@@ -26,6 +26,8 @@ class Plan:
     # None: chosen from the data, by `regularisation`.
     l2: float | None = None
     creator_l2: float | None = None
+    # What `l2` rises to once validation shows that the log can bear it.
+    full_l2: float | None = None
     bridge: float = 1.0
     # None: until validation stops improving, or `max_epochs`.
     epochs: int | None = None

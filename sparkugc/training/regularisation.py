@@ -9,6 +9,9 @@ from sparkugc.training.plan import Plan
 L2_SCALE = {"softmax": 0.35, "bpr": 0.08}
 CREATOR_L2_SCALE = 0.02
 CONSUMERS_PER_ITEM = (3, 150)
+# Where tastes are faint, the full L2 of a sparse log holds every vector at zero. So training starts
+# with no more than that of a log this dense.
+CAUTIOUS_CONSUMERS = 15
 CREATOR_L2_RANGE = (0.002, 1.0)
 
 
@@ -17,12 +20,18 @@ def regularised(plan: Plan, found: Mapping[str, float]) -> Plan:
     if plan.l2 is None:
         # The noise in an item's vector falls with the root of its consumers.
         consumers = _clamp(plan.pairs / max(found["active_items"], 1), CONSUMERS_PER_ITEM)
-        plan = replace(plan, l2=L2_SCALE[plan.loss] / consumers**0.5)
+        scale = L2_SCALE[plan.loss]
+        plan = replace(plan, l2=scale / max(consumers, CAUTIOUS_CONSUMERS) ** 0.5, full_l2=scale / consumers**0.5)
     if plan.creator_l2 is None:
         strength = _clamp(CREATOR_L2_SCALE * _creator_tightness(found), CREATOR_L2_RANGE)
         # Without a consumer side the creator row is the user's only vector, which must stay free to learn.
         plan = replace(plan, creator_l2=strength if plan.model.has("consumer") else min(strength, plan.penalty("item")))
     return plan
+
+
+def strengthened(plan: Plan, first_auc: float, auc: float) -> Plan:
+    """Tastes are strong once the vectors have halved the errors of popularity alone."""
+    return replace(plan, l2=plan.full_l2) if plan.full_l2 and 1 - auc < (1 - first_auc) / 2 else plan
 
 
 def _creator_tightness(found: Mapping[str, float]) -> float:

@@ -14,7 +14,7 @@ from sparkugc.errors import InputError, TrainingError
 from sparkugc.numeric.blocks import Block, Step
 from sparkugc.progress import log
 from sparkugc.training.plan import Plan
-from sparkugc.training.regularisation import regularised
+from sparkugc.training.regularisation import regularised, strengthened
 from sparkugc.training.stopping import LEAST_GAIN, EarlyStopping
 
 Blocks = TypeVar("Blocks")
@@ -116,6 +116,7 @@ class Training(Generic[Blocks]):
             # A round validates the rows that it starts from, which have had `epoch` epochs.
             trained = self._round(self.plan, epoch, rows, with_held_out=False)
             figures = self.course.curve[-1]
+            self.plan = strengthened(self.plan, self.course.curve[0]["auc"], figures["auc"])
             if stopping.prefers(epoch, figures):
                 if best is not rows:
                     self.exchange.release(best)
