@@ -37,11 +37,15 @@ def table(data, output, dimensions):
     """The paper's protocol with the default trainer. Every model gets the same search, at K = 50."""
     settings = {
         "model": {"dimensions": 50},
-        "evaluate": {"protocol": "leave_one_out", "models": ["popularity", *FACTOR_MODELS], "dimensions": dimensions},
+        "evaluate": {"protocol": "leave_one_out", "models": ["popularity", *FACTOR_MODELS]},
         "tune": {"models": FACTOR_MODELS, "trials": TRIALS, "minutes": 600},
     }
     sparkugc("tune", settings, data, output)
-    sparkugc("evaluate", tomllib.loads((output / "tuned.toml").read_text()), data, output)
+    tuned = tomllib.loads((output / "tuned.toml").read_text())
+    sparkugc("evaluate", tuned, data, output)
+    if others := [size for size in dimensions if size != 50]:
+        tuned["evaluate"] |= {"dimensions": others, "repeats": 3, "exhibits": False}
+        sparkugc("evaluate", tuned, data, output / "other-sizes")
 
 
 def recipe(data, output, dimensions):

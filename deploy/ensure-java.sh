@@ -7,7 +7,7 @@ found=$("$java" -version 2>&1 | sed -n 's/.* version "\([0-9]*\).*/\1/p' | head 
 [ "${found:-0}" -lt 17 ] || exit 0
 
 if command -v apt-get >/dev/null; then
-    install="apt-get update && apt-get install -y default-jre-headless"
+    install="apt-get update && (apt-get install -y openjdk-17-jre-headless || apt-get install -y openjdk-21-jre-headless)"
 elif command -v dnf >/dev/null; then
     install="dnf install -y java-21-openjdk-headless"
 elif command -v brew >/dev/null; then

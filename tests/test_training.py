@@ -215,12 +215,12 @@ def test_asking_for_a_missing_gpu_names_the_setting():
 def test_training_stops_early_and_then_learns_the_held_out_pairs():
     data = planted()
     held_out = np.random.default_rng(0).random(len(data.user)) < 0.1
-    factors, course = fit(data, partitions=2, held_out=held_out)
+    factors, course = fit(data, partitions=2, held_out=held_out, l2=0.09)
     assert len(course.curve) < 40
     assert course.validation["ndcg@100"] >= 0.94 * max(point.get("ndcg@100", 0) for point in course.curve)
 
     blind = replace(data, user=data.user[~held_out], item=data.item[~held_out])
-    without, _ = fit(blind, partitions=2, epochs=int(course.chosen["epochs"]))
+    without, _ = fit(blind, partitions=2, l2=0.09, epochs=int(course.chosen["epochs"]))
 
     def lead(model):
         return (scores(model) - scores(model).mean(axis=1, keepdims=True))[
