@@ -27,7 +27,11 @@ def evaluate(spark: SparkSession, settings: Settings, day: date) -> None:
     storage = open_output(spark, settings)
     with read_community(spark, settings, day, record) as community:
         comparison = community.evaluate()
-    print(comparison.ranking.to_string(index=False, float_format="{:.4f}".format, na_rep=""))
+    print(
+        comparison.ranking.astype({"dimensions": "string"})
+        .fillna({"dimensions": ""})
+        .to_string(index=False, float_format="{:.4f}".format, na_rep="")
+    )
     print(f"\n{verdict(comparison)}")
     report, page = f"reports/{entry.run_id}.html", render_report(comparison, entry, record)
     with _locked_when_free(storage), publishing(storage, entry, record) as publication:

@@ -21,7 +21,8 @@ def random_case(seed, exact):
         if exact:
             return rng.integers(-2, 3, shape).astype(np.float32)
         spread = rng.lognormal(size=(shape[0], 1)) * 0.9 ** np.arange(shape[1])
-        return (rng.standard_normal(shape) * spread).astype(np.float32)
+        centres = 3 * rng.standard_normal((3, shape[1]))[rng.integers(3, size=shape[0])]
+        return (centres + rng.standard_normal(shape) * spread).astype(np.float32)
 
     user, item = np.nonzero(rng.random((users, items)) < rng.choice([0, 0.01, 0.99], (users, 1), p=[0.1, 0.8, 0.1]))
     return (

@@ -31,8 +31,8 @@ def summarise(measured: pd.DataFrame, overlap: float) -> pd.DataFrame:
     # Repeats that all test the same pairs are as good as one.
     several = (summary.repeats > 1) & (overlap < 1)
     summary["spread"] *= widening(summary.repeats, overlap % 1)
-    freedom = summary.repeats.where(several, summary.users).astype(float) - 1
-    reach = stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * summary.spread.where(several, summary.error).astype(float)
+    freedom = np.where(several, summary.repeats, summary.users) - 1
+    reach = stats.t.ppf((1 + CONFIDENCE) / 2, freedom) * np.where(several, summary.spread, summary.error)
     summary = summary.assign(low=summary["mean"] - reach, high=summary["mean"] + reach)
     return summary.drop(columns=["spread", "error"])
 

@@ -19,4 +19,9 @@ def compiled(function: Function, **options: Any) -> Function:
 
 def compiled_unordered(function: Function) -> Function:
     """Also lets the compiler regroup a sum of floats, which it must do to vectorise it."""
-    return compiled(function, fastmath={"reassoc", "contract"})
+    return compiled(function, fastmath={"reassoc", "contract"}, _nrt=False)
+
+
+def compiled_leaf(function: Function) -> Function:
+    """For a small function that allocates nothing. Counting references to its arrays would cost more than its work."""
+    return compiled(function, _nrt=False)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparkugc.numeric.blocks import Array
-from sparkugc.numeric.compiled import compiled
+from sparkugc.numeric.compiled import compiled, compiled_leaf
 
 EMPTY = np.iinfo(np.int64).min
 INDEX_BITS = 31
@@ -20,7 +20,7 @@ def unpack_keys(keys: Array) -> tuple[Array, Array]:
     return keys >> INDEX_BITS & 0xFFFFFFFF, (LAST_INDEX - (keys & LAST_INDEX)).astype(np.int32)
 
 
-@compiled
+@compiled_leaf
 def replace_least(heap: Array, key: int) -> None:
     """Put the key in place of `heap[0]`, the least of a full heap. A new heap is all EMPTY."""
     parent, child = 0, 1

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparkugc.numeric.blocks import Array
-from sparkugc.numeric.compiled import compiled
+from sparkugc.numeric.compiled import compiled, compiled_leaf
 
 
 def row_starts(rows: Array, row_count: int) -> Array:
@@ -37,7 +37,7 @@ def find(sorted_keys: Array, wanted: Array) -> Array:
     return np.where(sorted_keys[places] == wanted, places, -1).astype(np.int32)
 
 
-@compiled
+@compiled_leaf
 def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
     """Whether a sorted row holds the value."""
     low, high = starts[row], starts[row + 1]

@@ -22,9 +22,17 @@ WORDS, BYTES = ir.VectorType(I16, LANES), ir.VectorType(ir.IntType(8), 2 * LANES
 
 @intrinsic  # type: ignore[untyped-decorator]
 def reaching_floor(
-    typing_context: Any, queries: Any, starts: Any, floors: Any, user: Any, keys: Any, biases: Any, item: Any
+    typing_context: Any,
+    queries: Any,
+    starts: Any,
+    floors: Any,
+    users: Any,
+    place: Any,
+    keys: Any,
+    biases: Any,
+    item: Any,
 ) -> Any:
-    """For each of the users from `user` on, a bit mask of the items from `item` on that reach its floor.
+    """For each of the users from `users[place]` on, a bit mask of the items from `item` on that reach its floor.
 
     An item reaches it if `start + query · key`, modulo 2^16, plus its bias is at least the floor.
 
@@ -33,17 +41,20 @@ def reaching_floor(
     starts, floors: (users,) int16. biases: (items,) int16
     """
     masks = types.UniTuple(types.uint32, GROUP_USERS)
-    return masks(queries, starts, floors, types.intp, keys, biases, types.intp), _generate
+    return masks(queries, starts, floors, users, types.intp, keys, biases, types.intp), _generate
 
 
 def _generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-    queries, starts, floors, user, keys, biases, item = (
+    queries, starts, floors, chosen, place, keys, biases, item = (
         context.make_array(kind)(context, builder, value) if isinstance(kind, types.Array) else value
         for kind, value in zip(signature.args, arguments, strict=True)
     )
     pairs = builder.extract_value(queries.shape, 1)
     has_avx2 = "+avx2" in context.codegen().magic_tuple()[2]
-    users = [builder.add(user, user.type(offset)) for offset in range(GROUP_USERS)]
+    users = [
+        builder.load(builder.gep(chosen.data, [builder.add(place, place.type(offset))]))
+        for offset in range(GROUP_USERS)
+    ]
     halves = range(GROUP_ITEMS // LANES)
 
     def call(name: str, *operands: Any) -> Any:

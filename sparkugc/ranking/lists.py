@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparkugc.numeric.blocks import Array, Arrays
-from sparkugc.numeric.compiled import compiled
+from sparkugc.numeric.compiled import compiled, compiled_leaf
 from sparkugc.numeric.heaps import EMPTY, INDEX_BITS, pack_key, replace_least, unpack_keys
 from sparkugc.numeric.sparse import row_holds
 
@@ -44,7 +44,7 @@ def score_key(score: float, item: int) -> int:
     return pack_key(bits ^ ALL_BITS if bits & SIGN else bits | SIGN, item)  # type: ignore[arg-type]
 
 
-@compiled
+@compiled_leaf
 def least_score(heap: Array) -> float:
     """What a score of the model must reach to enter this list."""
     if heap[0] < 0:
@@ -53,7 +53,7 @@ def least_score(heap: Array) -> float:
     return np.uint32(ordered ^ SIGN if ordered & SIGN else ordered ^ ALL_BITS).view(np.float32)  # type: ignore[return-value]
 
 
-@compiled
+@compiled_leaf
 def offer(lists: Lists, row: int, key: int, item: int, creator: int) -> None:
     """Add an item to a user's list if it is good enough and eligible."""
     if (
