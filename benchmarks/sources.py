@@ -44,7 +44,7 @@ def table(data, output, dimensions):
     tuned = tomllib.loads((output / "tuned.toml").read_text())
     sparkugc("evaluate", tuned, data, output)
     if others := [size for size in dimensions if size != 50]:
-        tuned["evaluate"] |= {"dimensions": others, "repeats": 3, "exhibits": False}
+        tuned["evaluate"] |= {"dimensions": others, "repeats": 2, "exhibits": False}
         sparkugc("evaluate", tuned, data, output / "other-sizes")
 
 
