@@ -21,6 +21,7 @@ from sparkugc.progress import Progress
 from sparkugc.ranking.job import candidates, fallback, recommendations
 from sparkugc.recommenders import recommender_for
 from sparkugc.recommenders.base import Fitted
+from sparkugc.training.job import check_device
 
 if TYPE_CHECKING:
     # Their libraries take seconds to import, which the nightly job should not pay.
@@ -54,6 +55,7 @@ class Community:
         frames = {"interactions": interactions, "items": items, **other_inputs}
         given = {name: frame for name, frame in frames.items() if frame is not None}
         spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
+        check_device(spark, self.settings)
         self.progress = Progress(partial(describe_tasks, spark))
         self._cluster = Cluster(spark, self.settings.broadcast_rows)
         try:

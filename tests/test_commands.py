@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from commands import command, current, latest
 from logs import Log, random_log
+from torch.cuda import is_available
 
 from sparkugc.cli import main
 
@@ -156,6 +157,9 @@ def test_features_publishes_all_four(tmp_path):
         ),
         ({"output__path": "events.parquet/out"}, "output.path"),
         ({"input__interactions__path": "out/popularity"}, "overlaps input.interactions.path"),
+        pytest.param(
+            {"train__device": "cuda"}, "found no GPU", marks=pytest.mark.skipif(is_available(), reason="has a GPU")
+        ),
         ({"output__path": "nofs://bucket/out"}, "output.path"),
     ],
 )

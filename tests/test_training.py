@@ -8,7 +8,7 @@ import pytest
 import torch
 from logs import Planted, planted
 
-from sparkugc.errors import InputError, TrainingError
+from sparkugc.errors import TrainingError
 from sparkugc.models.factors import FACTOR_MODELS
 from sparkugc.numeric.blocks import of_kind
 from sparkugc.training import bridge, losses, optimizers
@@ -204,12 +204,6 @@ def test_the_papers_recipe_finds_planted_tastes(device):
 def test_cuda_and_the_cpu_fit_the_same_model():
     on_cpu, on_gpu = (scores(fit(planted(), partitions=2, device=device, epochs=3)[0]) for device in ("cpu", "cuda"))
     np.testing.assert_allclose(on_gpu, on_cpu, atol=0.02)
-
-
-@pytest.mark.skipif(not no_gpu, reason="needs a machine without a GPU")
-def test_asking_for_a_missing_gpu_names_the_setting():
-    with pytest.raises(InputError, match=r"train\.device"):
-        fit(planted(), device="cuda")
 
 
 def test_training_stops_early_and_then_learns_the_held_out_pairs():

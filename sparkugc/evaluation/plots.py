@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from io import BytesIO
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -52,7 +52,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
     summary, metric, ranking = comparison.summary, comparison.metric, comparison.ranking[::-1]
     models = list(dict.fromkeys(summary.model))
 
-    def style(model: str) -> dict[str, str]:
+    def style(model: str) -> dict[str, Any]:
         number = models.index(model)
         return {"color": f"C{number % 10}", "marker": MARKERS[number % len(MARKERS)], "label": model}
 

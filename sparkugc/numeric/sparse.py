@@ -3,7 +3,7 @@
 import numpy as np
 
 from sparkugc.numeric.blocks import Array
-from sparkugc.numeric.compiled import compiled, compiled_leaf
+from sparkugc.numeric.compiled import compiled_leaf
 
 
 def row_starts(rows: Array, row_count: int) -> Array:

@@ -8,10 +8,9 @@ from math import ceil, log2
 from typing import Any
 
 import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkugc import errors
 from sparkugc.cluster.exchange import (
     Cluster,
     collect_blocks,
@@ -25,11 +24,12 @@ from sparkugc.cluster.exchange import (
 )
 from sparkugc.config.schema import MAX_PARTITIONS, Settings
 from sparkugc.dataset.dataset import Dataset
-from sparkugc.models.factors import FactorModel
+from sparkugc.errors import InputError, TrainingError
+from sparkugc.models.factors import FACTOR_MODELS, FactorModel
 from sparkugc.numeric.blocks import Arrays, Block, Step, of_kind
 from sparkugc.training.export import NO_ITEM, export_factors, request_export
 from sparkugc.training.plan import Plan
-from sparkugc.training.rounds import Course, InMemory, Training
+from sparkugc.training.rounds import Course, Deferred, InMemory, Training
 from sparkugc.training.shard import NO_USER, build_shard
 
 SMALLEST_PARTITION, LARGEST_PARTITION = 500_000, 10_000_000
@@ -44,6 +44,16 @@ def default_partitions(pairs: int) -> int:
     """
     by_root = 2 ** round(log2(max(pairs / SMALLEST_PARTITION, 1)) / 2)
     return min(max(by_root, ceil(pairs / LARGEST_PARTITION)), MAX_PARTITIONS)
+
+
+def check_device(spark: SparkSession, settings: Settings) -> None:
+    """Only a task can tell, since the driver seldom has the executors' hardware."""
+    if settings.train.device == "cuda" and settings.model.name in FACTOR_MODELS:
+        (answer,) = collect_blocks(
+            exchange(Deferred("rows.look_for_gpu", ()), 1, pack(spark.range(1), F.lit(0), 1, "one"))
+        )
+        if not answer["found"]:
+            raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
 
 
 def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
@@ -115,16 +125,16 @@ def _fit_alone(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]
     try:
         yield from of_kind(training.fit(), "rows") + of_kind(prepared, "layout")
         outcome = asdict(training.course)
-    except errors.SparkugcError as error:
+    except TrainingError as error:
         # Raised here, Spark would retry the task and bury the message in a stack trace.
-        outcome = {"error": type(error).__name__, "message": str(error)}
+        outcome = {"error": str(error)}
     yield Block(part, "course", part, {"json": np.frombuffer(json.dumps(outcome).encode(), np.uint8)})
 
 
 def _course(block: Block) -> Course:
     outcome = json.loads(block["json"].tobytes())
     if "error" in outcome:
-        raise getattr(errors, outcome["error"])(outcome["message"])
+        raise TrainingError(outcome["error"])
     return Course(**outcome)
 
 

@@ -47,10 +47,6 @@ def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: 
     """
     blocks = list(inbox)
     requests, trained = of_kind(blocks, "request"), of_kind(blocks, "trained")
-    if len(trained) < len(requests):
-        # A partition could not train, and its report says why.
-        yield _report(part, of_kind(blocks, "report"), {})
-        return
     touches = _total_touches(plan, part, requests)
     state = {}
     for name, table in plan.model.tables().items():

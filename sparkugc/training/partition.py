@@ -19,9 +19,6 @@ def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbo
     """Also reports how the rows, as they arrived, rank the held-out pairs."""
     blocks = list(inbox)
     (shard,) = of_kind(blocks, "shard")
-    if plan.device == "cuda" and not torch.cuda.is_available():
-        yield Block(part, "report", part, {"without_gpu": np.array(1)})
-        return
     held = HeldRows(plan, shard, of_kind(blocks, "rows"), choose_device(plan.device))
     user, item, held_out = expand(shard["starts"]), shard["item"], shard["held_out"]
     used = ~held_out | with_held_out

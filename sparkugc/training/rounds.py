@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, Generic, Protocol, TypeVar
 
-from sparkugc.errors import InputError, TrainingError
+from sparkugc.errors import TrainingError
 from sparkugc.numeric.blocks import Block, Step
 from sparkugc.progress import log
 from sparkugc.training.plan import Plan
@@ -143,8 +143,6 @@ class Training(Generic[Blocks]):
             exchange.run(merge, trained, exchange.only(self.prepared, "request", "similarity", hand_to))
         )
         report = self._report(merged)
-        if report["without_gpu"]:
-            raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
         if report["not_finite"] or not report["loss"] <= DIVERGED * report["loss_at_chance"]:
             raise TrainingError(
                 f"Training diverged in epoch {epoch + 1}. Lower train.learning_rate, now {self.plan.learning_rate}."

@@ -1,7 +1,7 @@
 """The parameter rows that one task holds, between the owners' blocks and the model's equation."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -21,6 +21,10 @@ def choose_device(wanted: str) -> torch.device:
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     return torch.device("cuda", int(os.environ.get("SPARKUGC_GPU", "0")))
+
+
+def look_for_gpu(part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    yield Block(part, "gpu", part, {"found": np.array(torch.cuda.is_available())})
 
 
 def for_transport(values: Tensor) -> Array:
