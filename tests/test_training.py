@@ -21,6 +21,8 @@ from sparkugc.training.rows import HeldRows, choose_device
 from sparkugc.training.sampling import Sampler
 from sparkugc.training.shard import build_shard
 
+# As in a Spark task. On a busy machine, threads that wait for each other make tiny steps crawl.
+torch.set_num_threads(1)
 no_gpu = not torch.cuda.is_available()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(no_gpu, reason="needs a GPU"))]
 

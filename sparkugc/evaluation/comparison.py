@@ -164,4 +164,6 @@ def _add_exhibits(
             Contender(f"{base.name}, {setting} = {at}", base.changed({setting: at}).settings)
             for setting, at in steps.values
         ]
-        comparison.sweeps = pd.DataFrame(meter.accuracy(_judge_all(split, swept, protocol)[0])).join(steps, "contender")
+        comparison.sweeps = pd.DataFrame(meter.accuracy(_judge_all(split, swept, protocol)[0])).join(
+            steps.assign(model=base.name), "contender"
+        )

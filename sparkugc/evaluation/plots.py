@@ -124,7 +124,7 @@ def _of_naive_bayes(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
                     (swept.setting == setting) & (swept.slice == "all") & (swept.metric == f"precision@{k}")
                 ].sort_values("at")
                 axes.plot(rows["at"], rows.value, marker="o", label=f"N = {k}")
-            yield title, "On the first repeat's test pairs. To choose a value, use tune.", axes
+            yield title, f"Varying {swept.model.iloc[0]}, on the first repeat. To choose a value, use tune.", axes
 
 
 def _of_the_log(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
