@@ -1,0 +1,59 @@
+"""The nightly job for Airflow 3. Copy this file to the DAG folder, and set the constants."""
+
+from datetime import timedelta
+
+import pendulum
+from airflow.providers.standard.hooks.subprocess import SubprocessHook
+from airflow.sdk import DAG, BaseOperator, CronDataIntervalTimetable
+from airflow.sdk.exceptions import AirflowFailException
+
+# Keep equal to `timezone` in CONF.
+TIMEZONE = "UTC"
+CONF = "/etc/sparkugc/site.toml"
+JOB = "/opt/sparkugc/jobs/nightly.py"
+# In cluster mode, spark-submit does not pass on the job's exit status.
+SUBMIT = ["spark-submit", "--deploy-mode", "client"]
+
+# The run for a date sees the events before that date, so the date is the interval's end. Airflow gives it in UTC.
+# A run that is triggered without a logical date has no interval.
+RUN_DATE = "{{ (dag_run.data_interval_end or dag_run.run_after).astimezone(dag.timezone) | ds }}"
+NOT_WORTH_RETRYING = {2: "The configuration or the input is wrong.", 3: "A gate refused the run."}
+
+
+class SparkugcOperator(BaseOperator):
+    """Runs spark-submit. SparkSubmitOperator would retry whatever the exit status."""
+
+    template_fields = ("command",)
+
+    def __init__(self, *, command: list[str], **options):
+        super().__init__(**options)
+        self.command = command
+        self.hook = None
+
+    def execute(self, context):
+        self.hook = SubprocessHook()
+        status = self.hook.run_command(self.command).exit_code
+        if status in NOT_WORTH_RETRYING:
+            raise AirflowFailException(NOT_WORTH_RETRYING[status])
+        if status:
+            raise RuntimeError(f"spark-submit ended with status {status}.")
+
+    def on_kill(self):
+        if self.hook:
+            self.hook.send_sigterm()
+
+
+with DAG(
+    "sparkugc_nightly",
+    # In Airflow 3, a bare cron string gives intervals of no length, unless create_cron_data_intervals is set.
+    schedule=CronDataIntervalTimetable("0 4 * * *", timezone=TIMEZONE),
+    start_date=pendulum.datetime(2024, 1, 1, tz=TIMEZONE),
+    catchup=False,
+    max_active_runs=1,
+) as dag:
+    SparkugcOperator(
+        task_id="nightly",
+        command=[*SUBMIT, JOB, CONF, "--date", RUN_DATE],
+        retries=2,
+        retry_delay=timedelta(minutes=15),
+    )

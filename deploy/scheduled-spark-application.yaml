@@ -1,0 +1,56 @@
+# The nightly job for the Kubeflow Spark Operator. docs/deployment.md creates the ConfigMap and the Secret.
+apiVersion: sparkoperator.k8s.io/v1beta2
+kind: ScheduledSparkApplication
+metadata:
+  name: sparkugc-nightly
+spec:
+  schedule: "0 4 * * *"
+  # Keep equal to `timezone` in site.toml: the run date is today in that zone.
+  timeZone: UTC
+  concurrencyPolicy: Forbid
+  successfulRunHistoryLimit: 3
+  failedRunHistoryLimit: 3
+  template:
+    type: Python
+    mode: cluster
+    sparkVersion: 4.1.4
+    image: registry.example.com/sparkugc:latest
+    imagePullPolicy: Always
+    mainApplicationFile: local:///opt/sparkugc/jobs/nightly.py
+    arguments: [/etc/sparkugc/site.toml]
+    # The operator would retry wrong input and refused runs as well.
+    restartPolicy:
+      type: Never
+    deps:
+      # For s3a:// paths. The version is that of Spark's own Hadoop jars.
+      packages: ["org.apache.hadoop:hadoop-aws:3.4.2"]
+    sparkConf:
+      # The default is in HOME, which is not writable.
+      spark.jars.ivy: /tmp/ivy
+    driver:
+      serviceAccount: spark-operator-spark
+      cores: 2
+      memory: 4g
+      # The driver's Python process.
+      memoryOverhead: 2g
+      configMaps:
+        - name: sparkugc-config
+          path: /etc/sparkugc
+      envFrom: &credentials
+        - secretRef:
+            name: sparkugc-credentials
+      securityContext: &unprivileged
+        runAsNonRoot: true
+        allowPrivilegeEscalation: false
+        capabilities:
+          drop: [ALL]
+        seccompProfile:
+          type: RuntimeDefault
+    executor:
+      instances: 2
+      cores: 4
+      memory: 8g
+      # 2 GB for the Python worker of each of the 4 task slots.
+      memoryOverhead: 8g
+      envFrom: *credentials
+      securityContext: *unprivileged
