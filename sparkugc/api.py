@@ -18,9 +18,13 @@ from sparkugc.features.shared import FEATURE_TABLES, Features
 from sparkugc.lake.inputs import read_inputs
 from sparkugc.lake.model_store import StoredModel
 from sparkugc.progress import Progress
-from sparkugc.ranking.job import candidates, fallback, recommendations
+from sparkugc.ranking.creators import recommended_creators
+from sparkugc.ranking.impersonal import fallback, similar_items
+from sparkugc.ranking.job import recommendations
+from sparkugc.ranking.scan import Order
 from sparkugc.recommenders import recommender_for
 from sparkugc.recommenders.base import Fitted
+from sparkugc.recommenders.warmth import fingerprint
 from sparkugc.training.job import check_device
 
 if TYPE_CHECKING:
@@ -28,7 +32,13 @@ if TYPE_CHECKING:
     from sparkugc.evaluation.comparison import Comparison
     from sparkugc.evaluation.tuning import Tuned
 
-LIST_TABLES = ("recommendations", "fallback")
+# Each table of lists, with the key of [recommend] that holds its length.
+LIST_TABLES = {
+    "recommendations": "top_n",
+    "fallback": "top_n",
+    "similar_items": "similar_items",
+    "recommended_creators": "creators",
+}
 
 
 class Community:
@@ -55,7 +65,6 @@ class Community:
         frames = {"interactions": interactions, "items": items, **other_inputs}
         given = {name: frame for name, frame in frames.items() if frame is not None}
         spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
-        check_device(spark, self.settings)
         self.progress = Progress(partial(describe_tasks, spark))
         self._cluster = Cluster(spark, self.settings.broadcast_rows)
         try:
@@ -66,17 +75,14 @@ class Community:
             self.close()
             raise
         self.features = Features(self.dataset, self.progress)
+        self._start: Fitted | None = None
 
     def table(self, name: str) -> DataFrame:
         """A table as `run` publishes it, without `run_id` and `run_date`."""
-        top_n = self.settings.recommend.top_n
         if name in FEATURE_TABLES:
             return self.dataset.with_ids(self.features.table(name, self.settings.naive_bayes))
-        if name == "fallback":
-            return fallback(self.dataset, candidates(self.dataset, self.features.popularity), top_n)
-        if name == "recommendations":
-            ranker = recommender_for(self.model.name).ranker(self.model, self.features, self.settings)
-            return recommendations(self.dataset, ranker, self.model.name, top_n)
+        if name in LIST_TABLES:
+            return self._lists(name)
         if name not in self.model.tables:
             known = [*LIST_TABLES, *FEATURE_TABLES, *self.model.tables]
             raise InputError(f"{self.model.name} has no table {name!r}. {suggestion(name, known)}")
@@ -84,18 +90,26 @@ class Community:
 
     @cached_property
     def model(self) -> Fitted:
-        return recommender_for(self.settings.model.name).fit(self.features, self.settings)
+        check_device(self._cluster.spark, self.settings)
+        return recommender_for(self.settings.model.name).fit(self.features, self.settings, self._start)
+
+    @property
+    def list_tables(self) -> list[str]:
+        """The tables of lists that the settings switch on."""
+        return [name for name, length in LIST_TABLES.items() if getattr(self.settings.recommend, length)]
 
     def evaluate(self) -> "Comparison":
         """Compare the models of `evaluate.models`."""
         from sparkugc.evaluation.comparison import compare_models
 
+        check_device(self._cluster.spark, self.settings)
         return compare_models(self.protocol, self.progress)
 
     def tune(self) -> list["Tuned"]:
         """Search the settings of each of `tune.models`. The best model comes first."""
         from sparkugc.evaluation.tuning import tune_models
 
+        check_device(self._cluster.spark, self.settings)
         return tune_models(self.protocol, self.progress)
 
     @property
@@ -104,9 +118,34 @@ class Community:
 
     def use_model(self, stored: StoredModel) -> None:
         """Rank with a model from the lake instead of fitting one."""
+        self.model = self._indexed(stored)
+
+    def start_from(self, stored: StoredModel) -> None:
+        """Let fitting go on from an earlier date's model, if its settings fit."""
+        if stored.figures.get("settings") == fingerprint(self.settings):
+            self._start = self._indexed(stored)
+
+    def stored_model(self) -> StoredModel:
+        tables = {name: self.dataset.with_ids(frame) for name, frame in self.model.tables.items()}
+        return StoredModel(self.model.name, tables, self.model.figures | {"settings": fingerprint(self.settings)})
+
+    def _indexed(self, stored: StoredModel) -> Fitted:
         tables = {name: self.dataset.with_indices(frame) for name, frame in stored.tables.items()}
-        fitted = Fitted(stored.name, tables, stored.figures)
-        self.model = recommender_for(stored.name).for_later_log(fitted, self.features)
+        return recommender_for(stored.name).for_later_log(Fitted(stored.name, tables, stored.figures), self.features)
+
+    def _lists(self, name: str) -> DataFrame:
+        chosen, dataset = self.settings.recommend, self.dataset
+        if not (length := getattr(chosen, LIST_TABLES[name])):
+            raise InputError(f"{name} is switched off. Set recommend.{LIST_TABLES[name]} to the length of its lists.")
+        if name == "fallback":
+            return fallback(dataset, self.features.catalogue, chosen)
+        if name == "similar_items":
+            return similar_items(dataset, self.features.cooccurrence(self.settings.naive_bayes), length, chosen)
+        recommender, model = recommender_for(self.model.name), (self.model, self.features, self.settings)
+        if name == "recommended_creators":
+            return recommended_creators(dataset, recommender.vector_ranker(*model), length)
+        order = Order(length, chosen.max_per_creator or 0, chosen.explain)
+        return recommendations(dataset, recommender.ranker(*model), order)
 
     def close(self) -> None:
         self._cluster.close()

@@ -4,11 +4,11 @@ import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, timedelta
 
 from pyspark.sql import SparkSession
 
-from sparkugc.api import LIST_TABLES, Community
+from sparkugc.api import Community
 from sparkugc.config.schema import Settings
 from sparkugc.config.secrets import settings_json
 from sparkugc.dataset.build import start_of
@@ -16,12 +16,13 @@ from sparkugc.errors import InputError
 from sparkugc.features.shared import FEATURE_TABLES
 from sparkugc.lake.layout import TABLES, check_output_apart
 from sparkugc.lake.manifest import Entry, Manifest
-from sparkugc.lake.model_store import StoredModel, load_model, store_model
+from sparkugc.lake.model_store import load_model, store_model
 from sparkugc.lake.publication import Publication, publishing
 from sparkugc.lake.runs import RunRecord
 from sparkugc.lake.storage import Storage, open_storage
 from sparkugc.progress import log
 from sparkugc.recommenders import recommender_for
+from sparkugc.training.job import check_device
 
 
 @dataclass(frozen=True)
@@ -37,11 +38,16 @@ class Run:
             with self.community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
                 self.publication.add(table, frame)
 
+    def publish_lists(self) -> None:
+        self.publish(self.community.list_tables)
+        if self.community.dataset.has_times:
+            self.record.chosen["half_life_days"] = self.community.features.trending.half_life
+
 
 def run(spark: SparkSession, settings: Settings, day: date) -> None:
     with started("run", spark, settings, day) as this:
         _train(this)
-        this.publish(LIST_TABLES)
+        this.publish_lists()
 
 
 def features(spark: SparkSession, settings: Settings, day: date) -> None:
@@ -64,7 +70,7 @@ def recommend(spark: SparkSession, settings: Settings, day: date) -> None:
     with started("recommend", spark, settings, day) as this:
         this.record.model, this.record.starting_model = stored.name, origin.run_id
         this.community.use_model(stored)
-        this.publish(LIST_TABLES)
+        this.publish_lists()
 
 
 @contextmanager
@@ -72,6 +78,8 @@ def started(command: str, spark: SparkSession, settings: Settings, day: date) ->
     """Read and check the input, take the output, and publish what the block adds."""
     entry, record = new_run(command, settings, day)
     storage = open_output(spark, settings)
+    if command in ("run", "train"):
+        check_device(spark, settings)
     with ExitStack() as stack:
         # Locking writes to the output, so a new one is locked only once the input has proved sound.
         in_use = Manifest.read(storage).current is not None
@@ -109,8 +117,13 @@ def _train(this: Run) -> None:
     community = this.community
     this.record.model = community.settings.model.name
     used = recommender_for(this.record.model).features_used(community.settings)
+    storage = this.publication.storage
+    earlier = Manifest.read(storage).model_up_to((community.date - timedelta(days=1)).isoformat())
+    if earlier and community.settings.train.warm_start:
+        community.start_from(load_model(storage, earlier))
     model = community.model
-    this.record.chosen, this.record.validation = model.course.chosen, model.course.validation
+    this.record.starting_model = earlier.run_id if earlier and model.is_warm else None
+    this.record.chosen, this.record.validation = dict(model.course.chosen), model.course.validation
     this.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
-    tables = {table: community.table(table) for table in model.tables}
-    store_model(this.publication, StoredModel(model.name, tables, model.figures))
+    with community.progress.stage("write model"):
+        store_model(this.publication, community.stored_model())

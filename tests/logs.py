@@ -70,3 +70,25 @@ def planted(seed=0, users=240, items=480, per_user=25):
     item = rng.integers(items // Planted.TASTES, size=len(user)) * Planted.TASTES + taste
     user, item = np.unique(np.stack([user, item])[:, user != creator[item]], axis=1)
     return Planted(user, item, creator, users)
+
+
+def forum(seed=0, users=240, days=24, posts_a_day=24, events_a_day=240, noise=False):
+    """Ends as 2024 begins. A post lives for about half a day, among the users of its taste. With `noise`,
+    anyone consumes any of the first day's posts at any time."""
+    rng = np.random.default_rng(seed)
+    posts, events = days * posts_a_day, days * events_a_day
+    born = np.full(posts, -1.0) if noise else rng.uniform(0, days, posts)
+    creator = rng.integers(users // Planted.TASTES, size=posts) * Planted.TASTES + np.arange(posts) % Planted.TASTES
+    item = rng.integers(posts, size=events)
+    user = rng.integers(users // Planted.TASTES, size=events) * Planted.TASTES + item % Planted.TASTES
+    time = born[item] + rng.exponential(0.7, events)
+    if noise:
+        user, time = rng.integers(users, size=events), rng.uniform(0, days, events)
+
+    def times(offsets):
+        return (pd.Timestamp("2024-01-01", tz="UTC") + pd.to_timedelta(offsets - days, "D")).as_unit("us")
+
+    return Log(
+        pd.DataFrame({"user_id": user, "item_id": item, "timestamp": times(time)}),
+        pd.DataFrame({"item_id": np.arange(posts), "creator_id": creator, "created_at": times(born)}),
+    )

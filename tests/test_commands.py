@@ -106,14 +106,14 @@ def test_a_wrong_query_is_explained(published, capsys, query, cause):
     assert cause in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["abcprec", "naive_bayes"])
+@pytest.mark.parametrize("name", ["blend", "naive_bayes"])
 def test_the_stages_alone_give_the_lists_of_a_whole_run(tmp_path, name):
     conf, out = random_log(1).write(tmp_path, QUICK), tmp_path / "out"
     assert command("train", conf, model__name=name) == 0
     assert "recommendations" not in current(out)["tables"]
     assert command("recommend", conf, date="2024-01-02", model__name=name) == 0
     from_stored_model = latest(out, "recommendations")
-    assert command("run", conf, date="2024-01-02", model__name=name) == 0
+    assert command("run", conf, date="2024-01-02", model__name=name, train__warm_start="false") == 0
     assert same_lists(from_stored_model, latest(out, "recommendations"))
 
 

@@ -12,7 +12,8 @@ from sparkugc import Community
 from sparkugc.config.schema import ModelName
 from sparkugc.errors import TrainingError
 
-MODELS = get_args(ModelName)
+# Without times there is no trending. test_freshness.py has it.
+MODELS = [name for name in get_args(ModelName) if name != "trending"]
 
 
 def lists_of(*frames, **settings):
@@ -39,10 +40,11 @@ def test_every_user_gets_a_full_list_of_eligible_items(spark, name):
         assert list(rows["rank"]) == list(range(1, min(top_n, len(site.eligible(user))) + 1))
         assert rows.item_id.is_unique
         assert set(rows.item_id) <= site.eligible(user)
-        if not site.history[user]:
+        # The blend also knows a user by their own work.
+        if not site.history[user] and name != "blend":
             best = sorted(site.eligible(user), key=lambda item: (-len(site.consumers.get(item, ())), item))
             assert list(rows.item_id) == best[:top_n]
-        assert (set(rows.source) == {"fallback"}) == (not site.history[user])
+        assert (set(rows.source) == {"fallback"}) == (not site.history[user] and name != "blend")
 
 
 def test_lists_are_the_top_of_the_published_vectors_and_find_planted_tastes(spark):
@@ -63,9 +65,9 @@ def test_lists_are_the_top_of_the_published_vectors_and_find_planted_tastes(spar
 
 
 def test_row_order_file_layout_and_broadcasting_change_nothing(spark):
-    log = random_log(3)
+    log = planted(users=120, items=240).log()
     shuffled = Log(log.events.sample(frac=1, random_state=0), log.items[::-1])
-    settings = {"train": {"partitions": 2, "epochs": 3}}
+    settings = {"train": {"partitions": 2, "epochs": 2}, "recommend": {"top_n": 5}}
     pd.testing.assert_frame_equal(
         lists_of(*log.frames(spark), **settings),
         lists_of(*(table.repartition(3) for table in shuffled.frames(spark)), broadcast_rows=0, **settings),
@@ -75,7 +77,9 @@ def test_row_order_file_layout_and_broadcasting_change_nothing(spark):
 
 def test_a_user_who_consumed_everything_gets_no_rows_and_a_short_list_no_padding(spark):
     events = pd.DataFrame([(1, 1), (1, 2), (1, 3), (2, 1)], columns=["user_id", "item_id"])
-    lists = lists_of(frame(spark, events), train={"partitions": 5, "epochs": 2}, recommend={"top_n": 10})
+    lists = lists_of(
+        frame(spark, events), model={"name": "abcprec"}, train={"partitions": 5, "epochs": 2}, recommend={"top_n": 10}
+    )
     assert sorted(zip(lists.user_id, lists.item_id, strict=True)) == [(2, 2), (2, 3)]
     assert lists.creator_id.isna().all()
 
@@ -102,7 +106,11 @@ def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkey
 @pytest.mark.parametrize("partitions", [1, 2])
 def test_divergence_reaches_the_caller_as_a_short_message(spark, partitions):
     with pytest.raises(TrainingError, match=r"^Training diverged"):
-        lists_of(*random_log(0).frames(spark), train={"partitions": partitions, "learning_rate": 1e9})
+        lists_of(
+            *random_log(0).frames(spark),
+            model={"name": "abcprec"},
+            train={"partitions": partitions, "learning_rate": 1e9},
+        )
 
 
 def test_50000_users_and_items_overflow_nothing(spark):

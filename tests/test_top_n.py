@@ -3,13 +3,16 @@
 import os
 import subprocess
 import sys
+from collections import Counter
+from functools import partial
 
 import numpy as np
 import pytest
 
 from sparkugc.numeric.blocks import Block
+from sparkugc.numeric.exchange import InMemory
 from sparkugc.ranking.factor_scan import FactorScorer
-from sparkugc.ranking.scan import rank_users
+from sparkugc.ranking.scan import Order, rank_users
 
 
 def random_case(seed, exact):
@@ -25,21 +28,29 @@ def random_case(seed, exact):
         return (centres + rng.standard_normal(shape) * spread).astype(np.float32)
 
     user, item = np.nonzero(rng.random((users, items)) < rng.choice([0, 0.01, 0.99], (users, 1), p=[0.1, 0.8, 0.1]))
+    events = rng.choice(3, len(user), p=[0.2, 0.7, 0.1])
     return (
         {"user": np.arange(users, dtype=np.int32), "scored": rng.random(users) < 0.9, "vector": numbers(users, width)},
-        {"user": user.astype(np.int32), "item": item.astype(np.int32), "events": np.ones(len(user), np.int64)},
+        {
+            "user": user.astype(np.int32),
+            "item": item.astype(np.int32),
+            "events": events,
+            "citable": (events > 0) & (item % 7 > 0),
+        },
         {
             "item": np.arange(items, dtype=np.int32),
-            "creator": rng.integers(-1, users, items, dtype=np.int32),
+            "creator": rng.integers(-1, rng.choice([users, 12]), items, dtype=np.int32),
+            "shown": rng.random(items) < 0.9,
             "scored": rng.random(items) < rng.choice([0.02, 0.95], p=[0.2, 0.8]),
             "fallback": rng.integers(5, size=items).astype(np.float32),
             "vector": numbers(items, width),
             "bias": numbers(items, 1)[:, 0],
         },
+        dict(zip(("user", "creator"), np.int32(np.nonzero(rng.random((users, 12)) < 0.1)), strict=True)),
     )
 
 
-def ranked(users, history, items, top_n, blocks, scorer):
+def ranked(users, history, items, blocked, order, blocks, scorer):
     rng = np.random.default_rng(blocks)
 
     def shuffled(arrays, rows):
@@ -48,23 +59,32 @@ def ranked(users, history, items, top_n, blocks, scorer):
 
     inbox = [
         Block(0, kind, 0, shuffled(arrays, len(arrays["user"])))
-        for kind, arrays in (("history", history), ("users", users))
+        for kind, arrays in (("history", history), ("users", users), ("blocked", blocked))
     ]
-    inbox += [Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)]
-    (lists,) = rank_users(scorer, top_n, 0, inbox)
+    stream = [Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)]
+    (lists,) = InMemory().run(partial(rank_users, scorer, order), inbox, streamed=[stream], passes=3)
     return lists
 
 
-def by_sorting(users, history, items, top_n):
+def by_sorting(users, history, items, blocked, top_n, cap=0):
     for user in users["user"]:
         consumed = history["item"][history["user"] == user]
-        is_fallback = ~(items["scored"] & users["scored"][user] & (len(consumed) > 0))
+        is_fallback = ~(items["scored"] & users["scored"][user] & history["events"][history["user"] == user].any())
         score = np.where(
             is_fallback, items["fallback"], items["vector"].astype(float) @ users["vector"][user] + items["bias"]
         )
         order = np.lexsort((items["item"], -score, is_fallback))
-        order = order[~np.isin(order, consumed) & (items["creator"][order] != user)][:top_n]
-        yield from ((user, rank, item, score[item], is_fallback[item]) for rank, item in enumerate(order, 1))
+        unwelcome = [user, *blocked["creator"][blocked["user"] == user]]
+        listed, taken = [], Counter()
+        for item in order[
+            items["shown"][order] & ~np.isin(order, consumed) & ~np.isin(items["creator"][order], unwelcome)
+        ]:
+            taken[items["creator"][item]] += 1
+            if not cap or items["creator"][item] < 0 or taken[items["creator"][item]] <= cap:
+                listed.append(item)
+            if len(listed) == top_n:
+                break
+        yield from ((user, rank, item, score[item], not is_fallback[item]) for rank, item in enumerate(listed, 1))
 
 
 @pytest.fixture
@@ -75,16 +95,31 @@ def scorer():
 @pytest.mark.parametrize("seed", range(12))
 def test_lists_are_the_exact_top_n_with_ties_by_item_and_the_fallback_last(seed, scorer):
     case, top_n = random_case(seed, exact=True), [1, 10, 100][seed % 3]
-    lists = ranked(*case, top_n, 1 + seed % 4, scorer)
-    assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, top_n))
+    cap = [0, 0, 1, 3][seed // 3]
+    lists = ranked(*case, Order(top_n, cap), 1 + seed % 4, scorer)
+    assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, top_n, cap))
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_pruning_loses_nothing_and_blocks_change_nothing(seed, scorer):
     case = random_case(seed, exact=False)
-    lists = ranked(*case, 10, 1, scorer)
+    lists = ranked(*case, Order(10), 1, scorer)
     assert lists["score"] == pytest.approx([row[3] for row in by_sorting(*case, 10)], rel=1e-4, abs=1e-4)
-    np.testing.assert_equal(ranked(*case, 10, 3, scorer), lists)
+    np.testing.assert_equal(ranked(*case, Order(10), 3, scorer), lists)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_reason_is_the_most_alike_of_the_history_items_that_may_be_named(seed, scorer):
+    _, history, items, _ = case = random_case(seed, exact=False)
+    lists = ranked(*case, Order(3, explain=True), 1 + seed, scorer)
+    unit = items["vector"] / np.linalg.norm(items["vector"], axis=1, keepdims=True)
+    for user, item, source, reason in zip(*map(lists.get, ("user", "item", "source", "because_item")), strict=True):
+        citable = history["item"][(history["user"] == user) & history["citable"]]
+        if source and len(citable):
+            assert reason in citable
+            assert unit[reason] @ unit[item] == pytest.approx((unit[citable] @ unit[item]).max(), abs=1e-5)
+        else:
+            assert reason == -1
 
 
 def test_processors_without_avx2_give_the_same_lists(tmp_path):

@@ -79,11 +79,16 @@ def test_gradients_agree_with_the_written_loss(name, loss, negatives, device):
     )
     with_common = np.append(item, np.arange(items))
     rows = {"user": np.append(user, np.full(items, -1)), "item": with_common, "creator": creator[with_common]}
-    blocks = list(build_shard(plan, 0, rows | {"held_out": np.zeros(len(with_common), bool)}))
+    blocks = list(
+        build_shard(plan, 0, rows | {"held_out": np.zeros(len(with_common), bool), "weight": np.ones(len(with_common))})
+    )
     held = HeldRows(plan, blocks[0], of_kind(start_rows(plan, 0, blocks), "rows"), choose_device(device))
     for values in held.values.values():
         values[:-1] = torch.from_numpy(rng.standard_normal(values[:-1].shape))
-    batch = next(Sampler(plan, user, item, users, np.ones(items), np.arange(1, items + 1)).epoch(rng))
+    strength = rng.uniform(0.5, 3, (users, items)).astype(np.float32)
+    batch = next(
+        Sampler(plan, user, item, strength[user, item], users, np.ones(items), np.arange(1, items + 1)).epoch(rng)
+    )
 
     found_loss, gradients = Learner(held).gradients(batch)
 
@@ -104,9 +109,13 @@ def test_gradients_agree_with_the_written_loss(name, loss, negatives, device):
         assert all(weight == 0 for j, weight in rivals if j in item[user == u])
         x = {j: written_score(name, t, u, j, creator[j]) for j in range(items)}
         if loss == "bpr":
-            data_term += sum(-weight * torch.log(torch.sigmoid(x[i] - x[j])) for j, weight in rivals)
+            data_term += strength[u, i].item() * sum(
+                -weight * torch.log(torch.sigmoid(x[i] - x[j])) for j, weight in rivals
+            )
         else:
-            data_term -= torch.log(x[i].exp() / (x[i].exp() + losses.RIVALS * sum(w * x[j].exp() for j, w in rivals)))
+            data_term -= strength[u, i].item() * torch.log(
+                x[i].exp() / (x[i].exp() + losses.RIVALS * sum(w * x[j].exp() for j, w in rivals))
+            )
         l2_term += penalty("consumer", u) + plan.model.query_reads_creator_row * penalty("creator", u)
         l2_term += sum(
             weight * (penalty("item", j) + penalty("creator", creator[j])) for j, weight in [(i, 1), *rivals]
@@ -123,7 +132,7 @@ def test_gradients_agree_with_the_written_loss(name, loss, negatives, device):
 def test_an_epoch_shows_each_pair_once_and_negatives_are_uniform_over_unconsumed_items(negatives):
     data = planted(users=12, items=24, per_user=12)
     plan = Plan(FACTOR_MODELS["abcprec"](2), 12, 24, len(data.user), 1, negatives=negatives)
-    sampler = Sampler(plan, data.user, data.item, 12, np.ones(24), np.arange(1, 25))
+    sampler = Sampler(plan, data.user, data.item, np.ones(len(data.user)), 12, np.ones(24), np.arange(1, 25))
     rng, pushes, lines = np.random.default_rng(0), np.zeros((12, 24)), np.zeros(12)
     for _ in range(1200):
         batches = list(sampler.epoch(rng))

@@ -1,6 +1,7 @@
 """Running numeric steps as ordinary Spark stages, joined by shuffles."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial, reduce
 from itertools import count, groupby
 
@@ -22,7 +23,7 @@ from pyspark.sql.types import (
 from sparkugc.cluster.session import drop_checkpoint, task_slots
 from sparkugc.cluster.tasks import Task, read_blocks, read_rows
 from sparkugc.cluster.wire import BLOCK_SCHEMA, decode_block, encode_block, to_batches
-from sparkugc.numeric.blocks import Arrays, Block, Step
+from sparkugc.numeric.blocks import PASS, Arrays, Block, Step
 
 RowStep = Callable[[int, Arrays], Iterable[Block]]
 TableStep = Callable[[int, Iterable[Block]], Iterable[Arrays]]
@@ -78,21 +79,47 @@ def pack(frame: DataFrame, to: Column, parts: int, kind: str) -> DataFrame:
     return gather(frame, to, parts, partial(_as_block, kind))
 
 
-def exchange(step: Step, parts: int, *inputs: DataFrame, streamed: DataFrame | None = None) -> DataFrame:
+def exchange(
+    step: Step, parts: int, *inputs: DataFrame, streamed: Sequence[DataFrame] = (), passes: int = 1
+) -> DataFrame:
     """Run the step on the blocks addressed to each part.
 
-    The `streamed` blocks go to every part. They follow its own blocks in the order of their
-    senders, and are decoded one at a time, so a task never holds them all.
+    The `streamed` blocks go to every part, `passes` times. They follow its own blocks in the order
+    of their senders, and are decoded one at a time, so a task never holds them all.
     """
-    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, encode_block), BLOCK_SCHEMA)
+    return _deliver(parts, inputs, streamed, passes).mapInArrow(Task(read_blocks, step, encode_block), BLOCK_SCHEMA)
 
 
 def tabulate(
-    step: TableStep, schema: StructType, parts: int, *inputs: DataFrame, streamed: DataFrame | None = None
-) -> DataFrame:
+    step: TableStep, schema: StructType, parts: int, *inputs: DataFrame,
+    streamed: Sequence[DataFrame] = (), passes: int = 1,
+) -> DataFrame:  # fmt: skip
     """Like `exchange`, for a step that gives the columns of a table."""
     write = partial(to_batches, schema=to_arrow_schema(schema))
-    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, write), schema)
+    return _deliver(parts, inputs, streamed, passes).mapInArrow(Task(read_blocks, step, write), schema)
+
+
+@dataclass(frozen=True)
+class OnSpark:
+    """An `Exchange` in which each step is a stage, and a shuffle carries its blocks to the next."""
+
+    cluster: Cluster
+    parts: int
+
+    def run(self, step: Step, *inputs: DataFrame, streamed: Sequence[DataFrame] = (), passes: int = 1) -> DataFrame:
+        return exchange(step, self.parts, *inputs, streamed=streamed, passes=passes)
+
+    def keep(self, blocks: DataFrame) -> DataFrame:
+        return self.cluster.keep(blocks)
+
+    def release(self, blocks: DataFrame) -> None:
+        self.cluster.release(blocks)
+
+    def only(self, blocks: DataFrame, *kinds: str) -> DataFrame:
+        return only(blocks, *kinds)
+
+    def collect(self, blocks: DataFrame) -> list[Block]:
+        return collect_blocks(blocks)
 
 
 def table_schema(**types: str) -> StructType:
@@ -124,12 +151,14 @@ def route(frame: DataFrame, parts: int) -> DataFrame:
     return frame.repartition(parts, keys[F.col("to")])
 
 
-def _deliver(parts: int, inputs: Iterable[DataFrame], streamed: DataFrame | None) -> DataFrame:
-    frames = [frame.withColumn("streamed", F.lit(False)) for frame in inputs]
-    if streamed is not None:
-        frames.append(streamed.withColumn("to", every_part(parts)).withColumn("streamed", F.lit(True)))
+def _deliver(parts: int, inputs: Sequence[DataFrame], streamed: Sequence[DataFrame], passes: int) -> DataFrame:
+    frames = list(inputs)
+    if streamed:
+        each_pass = F.explode(F.array(*(F.col("sender") + PASS * number for number in range(1, passes + 1))))
+        stream = reduce(DataFrame.unionByName, streamed)
+        frames.append(stream.withColumn("to", every_part(parts)).withColumn("sender", each_pass))
     routed = route(reduce(DataFrame.unionByName, frames), parts)
-    return routed.sortWithinPartitions("to", "streamed", "sender", "kind", "piece")
+    return routed.sortWithinPartitions("to", "sender", "kind", "piece")
 
 
 def _as_block(kind: str, part: int, rows: Arrays) -> list[Block]:

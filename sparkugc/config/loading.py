@@ -15,6 +15,7 @@ from sparkugc.config.schema import ModelName, Settings, flatten
 from sparkugc.errors import InputError, suggestion
 
 VARIABLE_SECTIONS = ("model", "train", "naive_bayes")
+SHAPE_THE_LOG = ("train.own_items", "train.window_days")
 HYPOTHESES = {f"abcprec_{name}": {"model.name": "abcprec", "model.similarity": name} for name in ("h1", "h2")}
 
 
@@ -93,7 +94,7 @@ def _check_variations(settings: Settings) -> None:
     try:
         for place, changes in variations:  # noqa: B007
             for name in changes:
-                if name.partition(".")[0] not in VARIABLE_SECTIONS or name == "train.own_items":
+                if name.partition(".")[0] not in VARIABLE_SECTIONS or name in SHAPE_THE_LOG:
                     raise InputError(f"{name} cannot differ between models, which all learn from the same log.")
             with_changes(settings, changes)
         for place, names in (("evaluate.models", settings.evaluate.models), ("tune.models", settings.tune.models)):  # noqa: B007

@@ -12,12 +12,19 @@ MAX_TOP_N = 10_000
 MAX_DIMENSIONS = 1024
 MAX_PARTITIONS = 4096
 
-ModelName = Literal["abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity"]
-USUAL_CONTENDERS = ("popularity", "naive_bayes", "bpr", "vista", "fm", "cprec", "nbcprec", "abcprec_h1", "abcprec_h2")
+ModelName = Literal[
+    "blend", "abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity", "trending"
+]
+USUAL_CONTENDERS = (
+    "popularity", "trending", "naive_bayes", "bpr", "vista", "fm", "cprec", "nbcprec", "abcprec_h1", "abcprec_h2",
+    "blend",
+)  # fmt: skip
 LIST_METRICS = ("precision", "recall", "ndcg", "map", "mrr", "hit_rate")
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Strength = Annotated[float, Field(ge=0)]
+Days = Annotated[float, Field(gt=0, le=100_000)]
+ListLength = Annotated[int, Field(ge=1, le=MAX_TOP_N)]
 
 
 class Section(BaseModel):
@@ -52,6 +59,16 @@ class Interactions(Source):
     item: Text = "item_id"
     time: Text | Literal[False] | None = None
     time_format: Text | None = None
+    kind: Text | None = None
+    weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = {}
+
+    @model_validator(mode="after")
+    def _weights_go_with_kind(self) -> Self:
+        if bool(self.kind) != any(self.weights.values()):
+            raise ValueError(
+                "kind and weights go together: name the column, and give at least one of its values a weight above 0."
+            )
+        return self
 
 
 class Items(Source):
@@ -65,6 +82,10 @@ class Input(Section):
     interactions: Interactions = Interactions()
     items: Items | None = None
     preferences: Source | None = None
+    blocked_items: Source | None = None
+    blocked_creators: Source | None = None
+    excluded_users: Source | None = None
+    target_users: Source | None = None
 
 
 class Output(Section):
@@ -73,7 +94,7 @@ class Output(Section):
 
 
 class Model(Section):
-    name: ModelName = "abcprec"
+    name: ModelName = "blend"
     dimensions: int = Field(default=64, ge=1, le=MAX_DIMENSIONS)
     similarity: Literal["h1", "h2"] = "h2"
 
@@ -81,7 +102,9 @@ class Model(Section):
 class Train(Section):
     loss: Literal["softmax", "bpr"] = "softmax"
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    warm_start: bool = True
     own_items: bool = False
+    window_days: Days | None = None
     partitions: int | None = Field(default=None, ge=1, le=MAX_PARTITIONS)
     epochs: Count | None = None
     learning_rate: float | None = Field(default=None, gt=0)
@@ -123,8 +146,15 @@ class NaiveBayes(Section):
 
 
 class Recommend(Section):
-    top_n: int = Field(default=100, ge=1, le=MAX_TOP_N)
+    top_n: ListLength = 100
     retrieval: Literal["auto", "exact"] = "auto"
+    explain: bool = False
+    max_per_creator: Count | None = None
+    max_age_days: Days | None = None
+    active_days: Days | None = None
+    similar_items: ListLength | None = None
+    similar_min_users: int = Field(default=3, ge=2, lt=2**31)
+    creators: ListLength | None = None
 
 
 class Evaluate(Section):
@@ -133,7 +163,7 @@ class Evaluate(Section):
     dimensions: list[Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]] | None = None
     repeats: int = Field(default=5, ge=1, le=100)
     test_share: float = Field(default=0.2, gt=0, le=0.4)
-    cutoffs: list[Annotated[int, Field(ge=1, le=MAX_TOP_N)]] = Field(default=[5, 10, 20], min_length=1, max_length=20)
+    cutoffs: list[ListLength] = Field(default=[5, 10, 20], min_length=1, max_length=20)
     metric: Text | None = None
     exhibits: bool = True
     variants: dict[str, dict[str, Any]] = {}

@@ -6,8 +6,10 @@ from datetime import datetime
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
+from sparkugc.config.schema import Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError
+from sparkugc.lake.inputs import Inputs
 from sparkugc.progress import log
 
 # Beyond this share, bad rows are a wrong setting or a broken export, not stray records.
@@ -19,16 +21,45 @@ FAULTS = {
 }
 
 
-def check_events(grouped: DataFrame, cut: datetime) -> tuple[dict[str, int], dict[str, int]]:
+def check_times_are_there(inputs: Inputs, settings: Settings) -> None:
+    needing = {
+        'model.name = "trending"': settings.model.name == "trending",
+        "train.window_days": settings.train.window_days,
+        "recommend.active_days": settings.recommend.active_days,
+        "recommend.max_age_days": settings.recommend.max_age_days and not inputs.items_have_times,
+    }
+    for setting, is_set in needing.items():
+        if is_set and not inputs.events_have_times:
+            raise InputError(f"{setting} needs times, and the log has none. Set input.interactions.time, or drop it.")
+
+
+def nothing_to_learn(dropped: dict[str, int]) -> InputError:
+    causes = {
+        "own_item": "an author's on their own item (check input.items.creator, or set train.own_items = true)",
+        "old_or_weightless": "older than train.window_days or of weight 0",
+        "excluded_user": "by or for one of input.excluded_users",
+    }
+    found = [text for cause, text in causes.items() if cause in dropped] or [causes["excluded_user"]]
+    return InputError(f"input.interactions: there is nothing to learn from. Every event is {', or '.join(found)}.")
+
+
+def check_events(grouped: DataFrame, cut: datetime, settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
     """The counts of the log, and of its dropped rows by cause."""
-    fates = dict(map(tuple, grouped.groupBy("fate").agg(F.sum("events")).collect()))
+    fates = dict(map(tuple, grouped.groupBy("fate").agg(F.sum("rows")).collect()))
     rows, kept, later = sum(fates.values()), fates.pop("kept", 0), fates.pop("later", 0)
     if not rows:
         raise InputError("input.interactions is empty: it has no rows. Check its path, table or query.")
+    if "unknown_kind" in fates:
+        names = settings.input.interactions
+        kinds = grouped.where("fate = 'unknown_kind'").orderBy(F.desc("rows"), "example").head(5)
+        raise InputError(
+            f"input.interactions.weights has no weight for {', '.join(repr(row.example) for row in kinds)} in column "
+            f"{names.kind!r} ({fates['unknown_kind']:,} rows). Give every kind a weight; 0 only hides the item."
+        )
     # A row without a time may belong after the cut, so it is weighed against the whole log.
     among = {cause: rows if cause == "no_time" else rows - later for cause in fates}
     for cause in sorted(fates, key=fates.__getitem__, reverse=True):
-        unreadable = grouped.select("bad_time").dropna().head() if cause == "no_time" else None
+        unreadable = grouped.select("example").dropna().head() if cause == "no_time" else None
         fault = FAULTS[cause].format(example=f", such as {unreadable[0]!r}" if unreadable else "")
         message = f"input.interactions: {fates[cause]:,} of {among[cause]:,} rows have {fault}."
         if sum(fates[each] / among[each] for each in fates) > MOST_BAD_SHARE:

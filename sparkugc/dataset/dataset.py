@@ -9,26 +9,44 @@ from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import Cluster
 
-INDEX_COLUMNS = frozenset({"user", "item", "given_item"})
+MICROS_A_DAY = 86_400 * 10**6
+INDEX_COLUMNS = frozenset({"user", "item", "given_item", "similar_item"})
 # Less work than this does not repay the start of a task.
 FEWEST_PAIRS_PER_TASK = 50_000
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Users and items are numbered from 0 in the order of their ids, so ties by index are ties by id."""
+    """Users and items are numbered from 0 in the order of their ids, so ties by index are ties by id.
+
+    An `age` is in days before the cut. A pair's is that of its first event, and an item's that of its
+    creation or first event. It is infinite where there is no time.
+    """
 
     cluster: Cluster
     users: DataFrame  # user, user_id, smoothing (their own λ, or null): consumers and creators
-    items: DataFrame  # item, item_id, creator (-1: none), creator_id, listed
-    pairs: DataFrame  # user, item, creator, events, held_out: one row for each distinct pair
+    # item, item_id, creator (-1: none), creator_id, age, and three narrowing marks: listed (in the
+    # items table), allowed (and not blocked), shown (and not too old)
+    items: DataFrame
+    pairs: DataFrame  # user, item, creator, events, weight, age, held_out: one row for each distinct pair
+    readers: DataFrame  # the columns of `users`, for those who get a list. Strangers follow the known users.
     user_count: int
     item_count: int
     pair_count: int
-    has_times: bool = False
+    reader_limit: int  # above every reader's index
+    mean_weight: float = 1.0
+    cut: int | None = None  # in microseconds since 1970. None: the log has no times.
+    # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
+    idle_days: int = 0
+    hidden: DataFrame | None = None  # user, item: consumed, but teaching nothing
+    blocked_creators: DataFrame | None = None  # user, creator
     # What the input held, and the rows left out by cause.
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def has_times(self) -> bool:
+        return self.cut is not None
 
     @property
     def useful_tasks(self) -> int:

@@ -20,7 +20,12 @@ def validation_sample(pair_count: int, seed: int) -> Column:
 
 
 def hashed_sample(share: float, seed: int, *keys: str) -> Column:
-    return F.pmod(F.xxhash64(*keys, F.lit(seed)), F.lit(2**30)) < int(share * 2**30)
+    return lot(seed, *keys) < share
+
+
+def lot(seed: int, *keys: str, salt: str | None = None) -> Column:
+    """A number from 0 to 1 that depends on nothing else."""
+    return F.pmod(F.xxhash64(*keys, F.lit(seed), F.lit(salt).cast("string")), F.lit(2**30)) / 2**30
 
 
 def mark_test_pairs(pairs: DataFrame, share: float, repeats: Sequence[int], salt: str) -> DataFrame:
@@ -57,7 +62,9 @@ def training_part(dataset: Dataset, marked: DataFrame, seed: int, one_per_user: 
     if one_per_user:
         validated = hashed_sample(min(1, MOST_VALIDATED / dataset.user_count), seed, "user")
         held_out = validated & (_place(f"validation {seed}") == 1)
-    return replace(dataset, pairs=dataset.cluster.keep(pairs.withColumn("held_out", held_out)), pair_count=pair_count)
+    # The test pairs come from all times, so freshness says nothing about them.
+    pairs = dataset.cluster.keep(pairs.withColumn("held_out", held_out))
+    return replace(dataset, pairs=pairs, pair_count=pair_count, cut=None, idle_days=0)
 
 
 def _place(salt: str, *first: Column) -> Column:

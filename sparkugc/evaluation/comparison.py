@@ -91,7 +91,7 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
     protocol.check_reaches(chosen.repeats - 1)
     comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap())
-    entrants = contenders(protocol.settings)
+    entrants = contenders(protocol)
     measured: list[pd.DataFrame] = []
     for repeat in range(chosen.repeats):
         with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:

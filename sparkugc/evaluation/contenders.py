@@ -12,11 +12,13 @@ from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import Cluster, table_schema
 from sparkugc.config.loading import variant_settings, with_changes
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import USUAL_CONTENDERS, Settings
+from sparkugc.errors import InputError
 from sparkugc.evaluation.judging import judge_users
-from sparkugc.evaluation.protocols import Split
-from sparkugc.models.factors import FACTOR_MODELS
-from sparkugc.ranking.job import scan
+from sparkugc.evaluation.protocols import Protocol, Split
+from sparkugc.models.factors import factor_model_of
+from sparkugc.ranking.job import history_of, scan
+from sparkugc.ranking.scan import Order
 from sparkugc.recommenders import recommender_for
 from sparkugc.training.job import default_partitions
 from sparkugc.training.rounds import Course
@@ -31,7 +33,7 @@ class Contender:
 
     @property
     def dimensions(self) -> int | None:
-        return self.settings.model.dimensions if self.settings.model.name in FACTOR_MODELS else None
+        return self.settings.model.dimensions if factor_model_of(self.settings.model.name) else None
 
     @property
     def label(self) -> str:
@@ -45,11 +47,20 @@ def label(name: str, dimensions: int | None) -> str:
     return name if pd.isna(dimensions) else f"{name}, K = {dimensions}"
 
 
-def contenders(settings: Settings) -> list[Contender]:
+def contender_for(protocol: Protocol, name: str) -> Contender:
+    settings = variant_settings(protocol.settings, name)
+    if settings.model.name == "trending" and protocol.name != "next_day":
+        raise InputError(f'{name} can only be judged on a log with times, under evaluate.protocol = "next_day".')
+    return Contender(name, settings)
+
+
+def contenders(protocol: Protocol) -> list[Contender]:
     """Each model of `evaluate.models`, and each factor model at each of `evaluate.dimensions`."""
-    found = []
+    found, settings = [], protocol.settings
     for name in settings.evaluate.models:
-        contender = Contender(name, variant_settings(settings, name))
+        if name == "trending" and protocol.name != "next_day" and tuple(settings.evaluate.models) == USUAL_CONTENDERS:
+            continue
+        contender = contender_for(protocol, name)
         sizes = settings.evaluate.dimensions if contender.dimensions else None
         found += [contender.changed({"model.dimensions": size}) for size in sizes] if sizes else [contender]
     return found
@@ -57,6 +68,7 @@ def contenders(settings: Settings) -> list[Contender]:
 
 def prepare(split: Split, entrants: list[Contender]) -> None:
     """Compute what several of them need once, before they run side by side."""
+    _ = split.features.catalogue
     for contender in entrants:
         for feature in recommender_for(contender.settings.model.name).features_used(contender.settings):
             split.features.table(feature, contender.settings.naive_bayes)
@@ -75,8 +87,8 @@ def judge(split: Split, contender: Contender, top_n: int, keeper: Cluster) -> tu
         fitted = recommender.fit(features, contender.settings)
         ranker, dataset = recommender.ranker(fitted, features, contender.settings), features.dataset
         tested = replace(ranker, users=ranker.users.join(split.truth, "user", "left_semi"))
-        history = dataset.pairs.select("user", "item", "events", F.lit(False).alias("is_test")).union(
-            split.truth.select("user", "item", F.lit(0), F.lit(True))
-        )
-        step = partial(judge_users, ranker.scorer, top_n)
-        return keeper.keep(scan(dataset, tested, history, step, SCHEMA, top_n, twice=True)), fitted.course
+        history = history_of(dataset, ranker).withColumn("is_test", F.lit(False))
+        history = history.unionByName(split.truth.withColumn("is_test", F.lit(True)), True).fillna(0)
+        order = Order(top_n, contender.settings.recommend.max_per_creator or 0)
+        step = partial(judge_users, ranker.scorer, order)
+        return keeper.keep(scan(dataset, tested, history, step, SCHEMA, order, passes=2)), fitted.course

@@ -4,34 +4,34 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sparkugc.numeric.blocks import Array, Arrays, Block
+from sparkugc.numeric.blocks import Array, Arrays, Block, select_rows
 from sparkugc.numeric.compiled import compiled
-from sparkugc.numeric.sparse import expand, find
+from sparkugc.numeric.sparse import expand, find, find_unsorted
 from sparkugc.ranking.lists import finished_lists
-from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Scorer, fill_lists, meet, new_lists, select_rows
+from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Order, Scorer, fill_lists, meet, new_lists
 
 SCORES_PER_TILE = 2**21
 
 
-def judge_users(scorer: Scorer, top_n: int, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
+def judge_users(scorer: Scorer, order: Order, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
     """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair).
 
     The histories hold the test pairs too, marked `is_test`. The catalogue passes twice, since a
     test pair's own score must be known before the items below it can be counted.
     """
-    for everything, catalogue in meet(inbox):
+    for everything, passes in meet(inbox):
         is_test, rows = everything.history["is_test"], expand(everything.history_starts)
         audience, tests = everything.with_history(~is_test), everything.with_history(is_test)
-        lists = new_lists(audience, top_n)
+        lists = new_lists(audience, order)
+        scorer, audience = scorer.prepared(lists, audience, passes)
         own_scores = np.zeros(np.count_nonzero(is_test), np.float32)
         below, rivals = np.zeros(len(own_scores), np.int64), np.zeros(len(lists.users), np.int64)
-        for block in catalogue:
-            block = block._replace(items=select_rows(block.items, np.argsort(block.items["item"])))
-            columns = find(block.items["item"], everything.history["item"])
-            if not block.is_repeat:
-                fill_lists(scorer, lists, audience, block)
-                _look_up(scorer, audience, block, rows[is_test], columns[is_test], own_scores)
-                continue
+        for block in next(passes):
+            fill_lists(scorer, lists, audience, block)
+            columns = find_unsorted(block.items["item"], tests.history["item"])
+            _look_up(scorer, audience, block, rows[is_test], columns, own_scores)
+        for block in next(passes):
+            columns = find_unsorted(block.items["item"], everything.history["item"])
             for first, scores in _tiles(scorer, audience, block):
                 _count_below(
                     scores, first, everything.history_starts, columns, tests.history_starts, own_scores, below, rivals
@@ -45,7 +45,7 @@ def judge_users(scorer: Scorer, top_n: int, part: int, inbox: Iterable[Block]) -
 def _tiles(scorer: Scorer, audience: Audience, block: ItemBlock) -> Iterator[tuple[int, Array]]:
     """Every user's score of every item of the block, a few users at a time."""
     score = _scores(scorer, audience, block)
-    users, step = len(audience.users["user"]), max(SCORES_PER_TILE // len(block.items["item"]), 1)
+    users, step = len(audience), max(SCORES_PER_TILE // len(block.items["item"]), 1)
     for first in range(0, users, step):
         yield first, score(np.arange(first, min(first + step, users)), slice(None))
 
@@ -61,13 +61,12 @@ def _look_up(scorer: Scorer, audience: Audience, block: ItemBlock, rows: Array, 
 
 def _scores(scorer: Scorer, audience: Audience, block: ItemBlock) -> DenseScores:
     """The model's scores, in the order that the lists follow: the fallback where it has none."""
-    by_model, items = scorer.dense(audience, block.items, block.extra), block.items
-    is_personal = np.isin(np.arange(len(audience.users["user"])), audience.personal)
+    by_model, items = scorer.dense(audience, block), block.items
 
     def score(rows: Array, columns: Array | slice) -> Array:
         scores = by_model(rows, columns)
         scores[:, ~items["scored"][columns]] = -np.inf
-        scores[~is_personal[rows]] = items["fallback"][columns]
+        scores[~audience.users["scored"][rows]] = items["fallback"][columns]
         return scores
 
     return score

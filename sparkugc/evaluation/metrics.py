@@ -11,7 +11,6 @@ from pyspark.sql import functions as F
 
 from sparkugc.features.shared import Features
 from sparkugc.numeric.blocks import NO_CREATOR
-from sparkugc.ranking.job import candidates
 
 # Fixed bounds, so that a slice means the same in every split and on every site.
 SLICE_BOUNDS = (0, 1, 5, 20, 100)
@@ -36,7 +35,7 @@ class Meter:
         self.dataset, self.cutoffs = features.dataset, cutoffs
         dataset, keep = self.dataset, self.dataset.cluster.keep
         self.activity = keep(dataset.pairs.groupBy("user").agg(F.count("*").alias("activity")))
-        listed = candidates(dataset, features.popularity)
+        listed = features.catalogue.where("shown")
         self.items = keep(listed.select("item", "creator", F.col("consumers").alias("popularity")))
         self.consumers = self.activity.count()
 

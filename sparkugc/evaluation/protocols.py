@@ -23,7 +23,7 @@ class Split:
     """`features` are those of the training part alone, and nothing that is fitted can reach `truth`."""
 
     features: Features
-    truth: DataFrame  # user, item: pairs on listed items, none of them in the training part
+    truth: DataFrame  # user, item: readers' pairs on items that may be shown, none of them in the training part
     test_pairs: int
 
 
@@ -121,6 +121,9 @@ class Protocol:
 
 
 def _split(training: Dataset, test_pairs: DataFrame) -> Split:
-    listed = training.per_item(training.items.where("listed").select("item"))
-    truth = training.cluster.keep(test_pairs.select("user", "item").join(listed, "item", "inner"))
+    listed = training.per_item(training.items.where("shown").select("item"))
+    tested = test_pairs.select("user", "item").join(listed, "item", "inner").join(training.readers, "user", "left_semi")
+    if training.hidden is not None:
+        tested = tested.join(training.hidden, ["user", "item"], "left_anti")
+    truth = training.cluster.keep(tested.select("user", "item"))
     return Split(Features(training, Progress()), truth, truth.count())

@@ -14,10 +14,10 @@ from scipy.stats import qmc
 from sparkugc.config.loading import differences, variant_settings, with_changes
 from sparkugc.config.schema import Settings
 from sparkugc.errors import TrainingError
-from sparkugc.evaluation.contenders import Contender, judge, prepare, side_by_side
+from sparkugc.evaluation.contenders import Contender, contender_for, judge, prepare, side_by_side
 from sparkugc.evaluation.metrics import Meter
 from sparkugc.evaluation.protocols import Protocol, Split
-from sparkugc.models.factors import FACTOR_MODELS
+from sparkugc.models.factors import factor_model_of
 from sparkugc.progress import Progress, log
 
 # How many times below and above the strength that training used as given the search reaches.
@@ -55,7 +55,7 @@ def tune_models(protocol: Protocol, progress: Progress) -> list[Tuned]:
         for done, name in enumerate(names):
             with progress.stage(f"tune {name}"):
                 seconds = (deadline - monotonic()) / (len(names) - done)
-                found.append(search.tune(Contender(name, variant_settings(settings, name)), seconds))
+                found.append(search.tune(contender_for(protocol, name), seconds))
     return sorted(found, key=lambda tuned: -tuned.value)
 
 
@@ -132,17 +132,17 @@ def searched_settings(settings: Settings) -> list[str]:
     """The settings that matter to this model."""
     if settings.model.name == "naive_bayes":
         return ["naive_bayes.smoothing", "naive_bayes.shrinkage", "naive_bayes.panel"]
-    if settings.model.name not in FACTOR_MODELS:
-        return []
-    model = FACTOR_MODELS[settings.model.name](settings.model.dimensions)
-    return [f"train.{name}" for name in model.strengths]
+    model = factor_model_of(settings.model.name)
+    return [f"train.{name}" for name in model(settings.model.dimensions).strengths] if model else []
 
 
 def _applies(name: str, settings: Settings) -> bool:
     section, _, key = name.partition(".")
     if key in REACH:
         return name in searched_settings(settings)
-    return settings.model.name == "naive_bayes" if section == "naive_bayes" else settings.model.name in FACTOR_MODELS
+    if section == "naive_bayes":
+        return settings.model.name in ("naive_bayes", "blend")
+    return factor_model_of(settings.model.name) is not None
 
 
 def _range(name: str, centres: Mapping[str, float]) -> FloatDistribution:

@@ -60,7 +60,7 @@ def cooccurrence(
             parts,
             partial(index_consumers, limit),
         ),
-        streamed=gather(ranked.select("standing", "user"), F.col("standing") % slices, slices, index_histories),
+        streamed=[gather(ranked.select("standing", "user"), F.col("standing") % slices, slices, index_histories)],
     )
     given = totals.select("standing", F.col("item").alias("given_item"), "panel_consumers")
     counts = neighbours.join(dataset.per_item(given), "standing", "inner").select(

@@ -34,7 +34,7 @@ def role_similarity(dataset: Dataset) -> DataFrame:
         SCHEMA,
         parts,
         pack(roles, F.col("user") % parts, parts, "roles"),
-        streamed=gather(consumed, F.col("user") % shards, shards, partial(index_consumers, shards)),
+        streamed=[gather(consumed, F.col("user") % shards, shards, partial(index_consumers, shards))],
     )
     return counts.withColumns({"h1": _overlap_share("co_consumers"), "h2": _overlap_share("audience")})
 

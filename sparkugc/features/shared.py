@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from dataclasses import replace
 from functools import cached_property
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from sparkugc.config.schema import NaiveBayes
 from sparkugc.dataset.dataset import Dataset
@@ -13,6 +15,7 @@ from sparkugc.features.cooccurrence import Cooccurrence, cooccurrence
 from sparkugc.features.coverage import coverage
 from sparkugc.features.popularity import popularity
 from sparkugc.features.role_similarity import role_similarity
+from sparkugc.features.trending import Trending, trending
 from sparkugc.progress import Progress
 
 FEATURE_TABLES = ("popularity", "coverage", "role_similarity", "cooccurrence")
@@ -31,6 +34,13 @@ class Features:
             inner.dataset, inner._cooccurrences = dataset, dict(self._cooccurrences)
             yield inner
 
+    def without_rules(self) -> "Features":
+        """The same features, for all users and all listed items."""
+        free, listed = copy(self), self.dataset.items.select("item", F.col("listed").alias("shown"))
+        free.dataset = replace(self.dataset, readers=self.dataset.users)
+        free.catalogue = self.catalogue.drop("shown").join(self.dataset.per_item(listed), "item", "inner")
+        return free
+
     @cached_property
     def popularity(self) -> DataFrame:
         with self.progress.stage("popularity"):
@@ -46,6 +56,22 @@ class Features:
     def role_similarity(self) -> DataFrame:
         with self.progress.stage("role_similarity"):
             return self.dataset.cluster.keep(role_similarity(self.dataset))
+
+    @cached_property
+    def trending(self) -> Trending:
+        with self.progress.stage("trending"):
+            return trending(self.dataset)
+
+    @cached_property
+    def catalogue(self) -> DataFrame:
+        """item, creator, shown, consumers, fallback: every item, with its score for a stranger."""
+        dataset = self.dataset
+        items = dataset.items.select("item", "creator", "shown")
+        items = items.join(dataset.per_item(self.popularity.select("item", "consumers")), "item", "left")
+        if not dataset.has_times:
+            return items.fillna(0).withColumn("fallback", F.col("consumers").cast("float"))
+        scores = dataset.per_item(self.trending.scores.toDF("item", "fallback"))
+        return dataset.cluster.keep(items.join(scores, "item", "left").fillna(0))
 
     def cooccurrence(self, settings: NaiveBayes) -> Cooccurrence:
         key = settings.panel, settings.max_history, settings.neighbours

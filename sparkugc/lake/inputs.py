@@ -13,14 +13,22 @@ from sparkugc.errors import InputError
 from sparkugc.lake.columns import epoch_micros, id_column, require_column, time_source
 from sparkugc.lake.sources import explained, open_source
 
+RULE_COLUMNS = {
+    "blocked_items": ["item_id"],
+    "blocked_creators": ["user_id", "creator_id"],
+    "excluded_users": ["user_id"],
+    "target_users": ["user_id"],
+}
+
 
 @dataclass(frozen=True)
 class Inputs:
     """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read."""
 
-    events: DataFrame  # user_id, item_id, time, bad_time
+    events: DataFrame  # user_id, item_id, time, bad_time, kind, weight (null: the kind has none)
     items: DataFrame | None  # item_id, creator_id, time, bad_time
     preferences: DataFrame | None  # user_id, smoothing
+    rules: Mapping[str, DataFrame]  # those of RULE_COLUMNS that are set, with ids in the log's types
     events_have_times: bool
     items_have_times: bool
 
@@ -51,7 +59,20 @@ def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, Dat
                 items, items_have_times = _items(frames["items"], settings.input.items or Items())
             events, items = _with_shared_id_types(events, items)
         preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
-    return Inputs(events, items, preferences, events_have_times, items_have_times)
+        rules = read_rules(frames, events.schema["user_id"].dataType, events.schema["item_id"].dataType)
+    return Inputs(events, items, preferences, rules, events_have_times, items_have_times)
+
+
+def read_rules(frames: Mapping[str, DataFrame], user: DataType, item: DataType) -> dict[str, DataFrame]:
+    """An id that does not fit the log's type names nothing in it, and is left out."""
+    rules = {}
+    for name in RULE_COLUMNS.keys() & frames.keys():
+        setting, columns = f"input.{name}", RULE_COLUMNS[name]
+        with explained(setting):
+            ids = frames[name].select(*(id_column(frames[name], column, setting).alias(column) for column in columns))
+        types = {column: (item if column == "item_id" else user).simpleString() for column in columns}
+        rules[name] = ids.selectExpr(*(f"try_cast({c} AS {kind}) AS {c}" for c, kind in types.items())).dropna()
+    return rules
 
 
 def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:
@@ -62,7 +83,12 @@ def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:
         raise InputError(f"{setting}.user and {setting}.item both name column {names.user!r}.")
     time = time_source(frame, names.time, "timestamp", f"{setting}.time", [names.user, names.item])
     times = _times(frame, time, names.time_format, f"{setting}.time")
-    return frame.select(user.alias("user_id"), item.alias("item_id"), *times), time is not None
+    kind, weight = F.lit(None).cast("string"), F.lit(1.0)
+    if names.kind:
+        kind = F.trim(require_column(frame, names.kind, f"{setting}.kind").cast("string"))
+        weight = F.coalesce(*(F.when(kind == name, float(value)) for name, value in names.weights.items()))
+    ids = user.alias("user_id"), item.alias("item_id")
+    return frame.select(*ids, *times, kind.alias("kind"), weight.alias("weight")), time is not None
 
 
 def _items(frame: DataFrame, names: Items) -> tuple[DataFrame, bool]:

@@ -10,7 +10,8 @@ from sparkugc.errors import InputError
 from sparkugc.lake.sources import explained
 
 TABLES = (
-    "recommendations", "fallback", "popularity", "coverage", "role_similarity", "cooccurrence",
+    "recommendations", "fallback", "similar_items", "recommended_creators",
+    "popularity", "coverage", "role_similarity", "cooccurrence",
     "user_vectors", "item_vectors", "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
 

@@ -35,7 +35,7 @@ class Manifest:
             return cls()
         try:
             stored = json.loads(storage.read(FILE))
-            require_known_format(stored, storage.url(FILE))
+            require_known_format(stored, storage.url(FILE), FORMAT_VERSION)
             dates = {
                 day: {table: Entry(run_date=day, **entry) for table, entry in tables.items()}
                 for day, tables in stored["dates"].items()
@@ -96,9 +96,9 @@ class Manifest:
         return self.dates[max(fitted)][MODEL] if fitted else None
 
 
-def require_known_format(stored: dict[str, int], url: str) -> None:
-    if stored["format_version"] > FORMAT_VERSION:
+def require_known_format(stored: dict[str, int], url: str, newest: int) -> None:
+    if stored["format_version"] > newest:
         raise InputError(
             f"{url} has format version {stored['format_version']}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade sparkugc."
+            f"{newest}. Upgrade sparkugc."
         )

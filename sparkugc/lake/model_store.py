@@ -3,13 +3,15 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from pyspark.sql import DataFrame
 
-from sparkugc.lake.manifest import FORMAT_VERSION, MODEL, Entry, require_known_format
+from sparkugc.lake.manifest import MODEL, Entry, require_known_format
 from sparkugc.lake.publication import Publication
 from sparkugc.lake.storage import Storage
 
+FORMAT_VERSION = 2
 FILE = f"{MODEL}/model.json"
 
 
@@ -17,7 +19,7 @@ FILE = f"{MODEL}/model.json"
 class StoredModel:
     name: str
     tables: Mapping[str, DataFrame]
-    figures: dict[str, float]
+    figures: dict[str, Any]
 
 
 def store_model(publication: Publication, model: StoredModel) -> None:
@@ -34,7 +36,7 @@ def store_model(publication: Publication, model: StoredModel) -> None:
 
 def load_model(storage: Storage, run: Entry) -> StoredModel:
     described = json.loads(storage.read(run.folder(FILE)))
-    require_known_format(described, storage.url(run.folder(FILE)))
+    require_known_format(described, storage.url(run.folder(FILE)), FORMAT_VERSION)
     tables = {
         table: storage.read_table(run.folder(place)).drop("run_id") for table, place in described["tables"].items()
     }

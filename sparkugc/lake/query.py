@@ -41,11 +41,11 @@ def query_tables(storage: Storage, query: str) -> DataFrame:
     words = set(re.findall(r"\w+", query.lower()))
     for table in available:
         if table in words or "show" in words:
-            storage.read_table(table).createOrReplaceTempView(table)
+            storage.read_table(table, all_dates=True).createOrReplaceTempView(table)
         if table in latest and (f"latest_{table}" in words or "show" in words):
             run = latest[table]
             if table == "runs":
-                frame = storage.read_table(table).where(F.col("run_id") == run.run_id)
+                frame = storage.read_table(table, all_dates=True).where(F.col("run_id") == run.run_id)
             else:
                 frame = storage.read_table(run.folder(table)).withColumn("run_date", F.lit(run.run_date).cast("date"))
             frame.createOrReplaceTempView(f"latest_{table}")

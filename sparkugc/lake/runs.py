@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkugc.lake.inputs import RULE_COLUMNS
 from sparkugc.lake.manifest import Entry
 from sparkugc.lake.storage import Storage
 
 TIME = pa.timestamp("us", "UTC")
 COUNTS, FIGURES = pa.map_(pa.string(), pa.int64()), pa.map_(pa.string(), pa.float64())
-INPUT_COUNTS = ("input_rows", "later_events", "events", "pairs", "users", "items")
+INPUT_COUNTS = ("input_rows", "later_events", "events", "pairs", "users", "items", *RULE_COLUMNS)
 SCHEMA = pa.schema(
     {
         "run_id": pa.string(),

@@ -33,9 +33,12 @@ class Storage(ABC):
     def url(self, name: str) -> str:
         return f"{self.root}/{name}"
 
-    def read_table(self, name: str) -> DataFrame:
+    def read_table(self, name: str, all_dates: bool = False) -> DataFrame:
+        """Dates differ in their columns where a setting or a release added some."""
         # Spark takes a path as a pattern.
-        return self.spark.read.parquet(re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name)))
+        return self.spark.read.option("mergeSchema", all_dates).parquet(
+            re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name))
+        )
 
     def write_table(self, frame: DataFrame, name: str) -> None:
         frame.write.parquet(self.url(name), mode="errorifexists")

@@ -166,3 +166,8 @@ def _side_by_side(left: Tensor, right: Tensor) -> Tensor:
 FACTOR_MODELS: dict[str, type[FactorModel]] = {
     model.__name__.lower(): model for model in (Bpr, Vista, Fm, Cprec, Nbcprec, Abcprec)
 }
+
+
+def factor_model_of(name: str) -> type[FactorModel] | None:
+    """The factor model that the model of this name is, or has as a part."""
+    return Abcprec if name == "blend" else FACTOR_MODELS.get(name)

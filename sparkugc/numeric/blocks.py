@@ -4,6 +4,7 @@ Users and items are dense indices. Of `n` parts, index `i` belongs to part `i % 
 `i // n`. Striding spreads ids that sort together, such as the oldest accounts, over all parts.
 """
 
+import json
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -15,6 +16,8 @@ Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 
 NO_CREATOR = -1
+# A streamed block arrives with this added to its sender, once for each pass so far.
+PASS = 2**26
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,29 @@ Step: TypeAlias = Callable[[int, Iterable[Block]], Iterable[Block]]
 def of_kind(blocks: Iterable[Block], kind: str) -> list[Block]:
     """The blocks of one kind by sender, so that sums do not depend on the order of arrival."""
     return sorted((block for block in blocks if block.kind == kind), key=lambda b: b.sender)
+
+
+def joined(blocks: Iterable[Block]) -> Arrays:
+    """The rows of blocks that have the same columns."""
+    given = list(blocks)
+    if len(given) == 1:
+        return given[0].arrays
+    return {name: np.concatenate([block[name] for block in given]) for name in given[0].arrays}
+
+
+def select_rows(arrays: Arrays, chosen: Array) -> Arrays:
+    if chosen.dtype == bool and chosen.all():
+        return arrays
+    return {name: array[chosen] for name, array in arrays.items()}
+
+
+def message(kind: str, content: Any) -> Block:
+    """A few plain values for the driver."""
+    return Block(0, kind, 0, {"json": np.frombuffer(json.dumps(content).encode(), np.uint8)})
+
+
+def read_message(block: Block) -> Any:
+    return json.loads(block["json"].tobytes())
 
 
 def part_size(total: int, part: int, parts: int) -> int:

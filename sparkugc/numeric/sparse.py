@@ -37,9 +37,20 @@ def find(sorted_keys: Array, wanted: Array) -> Array:
     return np.where(sorted_keys[places] == wanted, places, -1).astype(np.int32)
 
 
+def find_unsorted(keys: Array, wanted: Array) -> Array:
+    """Like `find`, among distinct keys in any order."""
+    order = np.argsort(keys)
+    return np.append(order, -1).astype(np.int32)[find(keys[order], wanted)]
+
+
 @compiled_leaf
 def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
-    """Whether a sorted row holds the value."""
+    return place_in_row(starts, values, row, value) >= 0
+
+
+@compiled_leaf
+def place_in_row(starts: Array, values: Array, row: int, value: int) -> int:
+    """Where in `values` a sorted row holds the value, or -1."""
     low, high = starts[row], starts[row + 1]
     while low < high:
         middle = (low + high) >> 1
@@ -47,7 +58,7 @@ def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
             low = middle + 1
         else:
             high = middle
-    return bool(low < starts[row + 1] and values[low] == value)
+    return low if low < starts[row + 1] and values[low] == value else -1
 
 
 def group_by_key(keys: Array, values: Array) -> tuple[Array, Array, Array]:

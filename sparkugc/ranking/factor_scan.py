@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sparkugc.numeric.blocks import Array, Arrays, Block
-from sparkugc.numeric.compiled import compiled, compiled_leaf, compiled_unordered
+from sparkugc.numeric.blocks import Array, Arrays
+from sparkugc.numeric.compiled import compiled, compiled_leaf
 from sparkugc.ranking.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
 from sparkugc.ranking.lists import Lists, least_score, offer, score_key
-from sparkugc.ranking.scan import Audience, DenseScores
-from sparkugc.ranking.tiles import TILE_ITEMS, Tiles, arrange, norms
+from sparkugc.ranking.reasons import most_alike
+from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Passes, Scorer
+from sparkugc.ranking.tiles import TILE_ITEMS, Tiles, arrange, dot, norms
 
 # A tile's vectors share one scale when they are rounded.
 TILE_USERS = 512
@@ -36,9 +37,11 @@ class Rounded(NamedTuple):
     error: Array  # the greatest norm of a rounding error
 
 
-class FactorScorer:
-    def offer(self, lists: Lists, audience: Audience, items: Arrays, extra: dict[str, Block]) -> None:
-        queries, rows = audience.users["vector"], audience.personal
+class FactorScorer(Scorer):
+    reason_passes = 2
+
+    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
+        queries, rows, items = audience.users["vector"], audience.personal, block.items
         query_norms = norms(queries)[rows]
         rows = rows[np.argsort(query_norms, kind="stable")]
         tiles = arrange(items["vector"], items["bias"], float(np.median(query_norms)))
@@ -54,11 +57,15 @@ class FactorScorer:
             items["bias"][tiles.order], items["item"][tiles.order], items["creator"][tiles.order],
         )  # fmt: skip
 
-    def dense(self, audience: Audience, items: Arrays, extra: dict[str, Block]) -> DenseScores:
+    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
         # Rounded from double precision, equal items tie wherever they fall in the product.
-        queries = np.column_stack([audience.users["vector"], np.ones(len(audience.users["user"]))])
-        keys = np.column_stack([items["vector"], items["bias"].astype(np.float64)])
+        queries = np.column_stack([audience.users["vector"], np.ones(len(audience))])
+        keys = np.column_stack([block.items["vector"], block.items["bias"].astype(np.float64)])
         return lambda rows, columns: (queries[rows] @ keys[columns].T).astype(np.float32)
+
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+        by_creator = np.zeros(len(listed["item"]), bool)
+        return most_alike(lambda block: block.items["vector"], audience, starts, listed["item"], by_creator, passes)
 
 
 def _round(vectors: Array, tile: int, largest: int) -> Rounded:
@@ -126,7 +133,7 @@ def _scan(
             )
             for nominee in nominees[:found]:
                 user, item = nominee >> 32, nominee & 0xFFFFFFFF
-                score = _dot(queries, user, keys, item) + biases[item]
+                score = dot(queries, user, keys, item) + biases[item]
                 if item < last and score >= least[user]:
                     offer(lists, rows[user], score_key(score, items[item]), items[item], creators[item])
                     least[user] = least_score(lists.heaps[rows[user]])
@@ -150,11 +157,3 @@ def _nominate(
                         found += 1
                         mask &= mask - 1
     return found
-
-
-@compiled_unordered
-def _dot(queries: Array, row: int, keys: Array, item: int) -> float:
-    total = np.float32(0)
-    for place in range(keys.shape[1]):
-        total += queries[row, place] * keys[item, place]
-    return total  # type: ignore[return-value]

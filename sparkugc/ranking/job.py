@@ -1,6 +1,6 @@
 """Ranking as a Spark stage: blocks of users against a stream of item blocks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import ceil
@@ -11,14 +11,26 @@ from pyspark.sql.types import StructType
 
 from sparkugc.cluster.exchange import TableStep, pack, route, table_schema, tabulate
 from sparkugc.dataset.dataset import Dataset
-from sparkugc.ranking.scan import REPEAT, Scorer, rank_users
+from sparkugc.ranking.layout import Layout
+from sparkugc.ranking.scan import Order, Scorer, rank_users
 
 # What bounds a task's memory: its users' lists and histories, and one block of items.
 LIST_ROWS_PER_TASK = 6_400_000
 USERS_PER_TASK = 65_536
 PAIRS_PER_TASK = 20_000_000
 VALUES_PER_BLOCK = 2**24
-SCHEMA = table_schema(user="int", rank="int", item="int", score="float", is_fallback="bool")
+NO_ITEM = -1
+
+
+@dataclass(frozen=True)
+class Extra:
+    """Further blocks for a scorer: for the users of each task, and for each block of items."""
+
+    own: Sequence[DataFrame] = ()
+    streamed: Sequence[DataFrame] = ()
+
+    def __add__(self, other: "Extra") -> "Extra":
+        return Extra([*self.own, *other.own], [*self.streamed, *other.streamed])
 
 
 @dataclass(frozen=True)
@@ -26,78 +38,114 @@ class Ranker:
     """A fitted model, as the ranking stage needs it."""
 
     scorer: Scorer
-    # `user` or `item`, `scored`, and the scorer's own columns, without nulls, for every one.
+    sources: Sequence[str]
+    # For every reader, `user`; for every item, the columns of `Features.catalogue`. Both also have
+    # `scored` and the scorer's own columns, without nulls.
     users: DataFrame
     items: DataFrame
-    # How many numbers the scorer needs for the whole catalogue.
+    # How many numbers the scorer needs for the whole catalogue, and how many items it holds for each user.
     values: int = 0
-    # Further blocks for the scorer, given the number of item blocks. Item i is in block i % n.
-    extra: Callable[[int], DataFrame] | None = None
+    candidates: int = 0
+    history_columns: Sequence[str] = ()
+    extra: Callable[[Layout], Extra] = lambda layout: Extra()
+    blocks_divisible_by: int = 1
 
 
-def candidates(dataset: Dataset, popularity: DataFrame) -> DataFrame:
-    """item, creator, consumers, fallback: the items that a list may hold, with their fallback score."""
-    listed = dataset.items.where("listed").select("item", "creator")
-    counted = listed.join(dataset.per_item(popularity.select("item", "consumers")), "item", "left").fillna(0)
-    return counted.withColumn("fallback", F.col("consumers").cast("float"))
+def recommendations(dataset: Dataset, ranker: Ranker, order: Order) -> DataFrame:
+    lists = ranked_lists(dataset, ranker, history_of(dataset, ranker, order.explain), order)
+    source = F.array(*map(F.lit, ["fallback", *ranker.sources]))[F.col("source")].alias("source")
+    reason = ["because_item_id"] if order.explain else []
+    table = with_item_ids(dataset, lists)
+    if order.explain:
+        cited = dataset.items.select("item", "item_id").toDF("because_item", *reason)
+        table = table.join(dataset.per_item(cited), "because_item", "left")
+    table = with_reader_ids(dataset, table, order.top_n)
+    return table.select("user_id", "rank", "item_id", "creator_id", "score", source, *reason)
 
 
-def recommendations(dataset: Dataset, ranker: Ranker, source: str, top_n: int) -> DataFrame:
-    history = dataset.pairs.select("user", "item", "events")
-    lists = scan(dataset, ranker, history, partial(rank_users, ranker.scorer, top_n), SCHEMA, top_n)
-    table = _with_item_ids(dataset, lists).join(
-        dataset.per_user(dataset.users.select("user", "user_id")), "user", "inner"
-    )
-    if max(dataset.user_count, dataset.item_count) > dataset.cluster.broadcast_rows:
-        # Joins by shuffle lose the order that lets a reader skip to one user.
-        parts, user_part = _user_ranges(dataset, top_n)
-        table = route(table.withColumn("to", user_part), parts).sortWithinPartitions("user", "rank")
-    source_column = F.when(F.col("is_fallback"), "fallback").otherwise(source).alias("source")
-    return table.select("user_id", "rank", "item_id", "creator_id", "score", source_column)
+def ranked_lists(dataset: Dataset, ranker: Ranker, history: DataFrame, order: Order) -> DataFrame:
+    reason = {"because_item": "int"} if order.explain else {}
+    schema = table_schema(user="int", rank="int", item="int", score="float", source="int", **reason)
+    passes = 1 + ranker.scorer.reason_passes * order.explain
+    return scan(dataset, ranker, history, partial(rank_users, ranker.scorer, order), schema, order, passes)
 
 
-def fallback(dataset: Dataset, candidates: DataFrame, top_n: int) -> DataFrame:
-    best = candidates.orderBy(F.desc("fallback"), "item").limit(top_n)
-    # A sort with a limit ends in one partition, where the increasing id counts from 0.
-    ranked = best.select(
-        (F.monotonically_increasing_id() + 1).cast("int").alias("rank"), "item", F.col("fallback").alias("score")
-    )
-    return (
-        _with_item_ids(dataset, ranked)
-        .select("rank", "item_id", "creator_id", "score")
-        .repartition(1)
-        .sortWithinPartitions("rank")
-    )
+def history_of(dataset: Dataset, ranker: Ranker, explain: bool = False) -> DataFrame:
+    """What each user has consumed. With `explain`, `citable` marks the items that may be named as a reason."""
+    history = dataset.pairs.select("user", "item", "events", *ranker.history_columns)
+    if dataset.hidden is not None:
+        history = history.unionByName(dataset.hidden, allowMissingColumns=True).fillna(0)
+    if not explain:
+        return history
+    items = dataset.per_item(dataset.items.select("item", "allowed", F.col("creator").alias("made_by")))
+    citable = F.col("allowed") & (F.col("events") > 0)
+    marked = history.join(items, "item", "inner")
+    if dataset.blocked_creators is not None:
+        blocked = dataset.blocked_creators.toDF("user", "made_by").withColumn("blocked", F.lit(True))
+        marked, citable = marked.join(blocked, ["user", "made_by"], "left"), citable & F.col("blocked").isNull()
+    return marked.select(*history.columns, citable.alias("citable"))
 
 
 def scan(
-    dataset: Dataset,
-    ranker: Ranker,
-    history: DataFrame,
-    step: TableStep,
-    schema: StructType,
-    top_n: int,
-    twice: bool = False,
+    dataset: Dataset, ranker: Ranker, history: DataFrame, step: TableStep, schema: StructType, order: Order, passes: int
 ) -> DataFrame:
     """Run a step on each range of users, with their histories and the stream of item blocks."""
-    parts, user_part = _user_ranges(dataset, top_n)
-    blocks = max(dataset.useful_tasks, ceil((ranker.values + 8 * dataset.item_count) / VALUES_PER_BLOCK))
-    streamed = pack(ranker.items, F.col("item") % blocks, blocks, "items")
-    if ranker.extra:
-        streamed = streamed.union(ranker.extra(blocks))
-    if twice:
-        streamed = streamed.withColumn("sender", F.explode(F.array("sender", F.col("sender") + REPEAT)))
-    own = pack(ranker.users, user_part, parts, "users"), pack(history, user_part, parts, "history")
-    return tabulate(step, schema, parts, *own, streamed=streamed)
+    layout = layout_for(dataset, order.top_n, ranker)
+    own, streamed = scan_inputs(dataset, ranker, history, layout, order.explain)
+    return tabulate(step, schema, layout.parts, *own, streamed=streamed, passes=ranker.scorer.lead_passes + passes)
 
 
-def _user_ranges(dataset: Dataset, top_n: int) -> tuple[int, Column]:
-    """How many tasks rank, and each user's. Ranges, not strides: each file then holds its own range of ids."""
-    users_per_task = min(USERS_PER_TASK, LIST_ROWS_PER_TASK // top_n)
-    needed = max(dataset.user_count / users_per_task, dataset.pair_count / PAIRS_PER_TASK)
+def scan_inputs(
+    dataset: Dataset, ranker: Ranker, history: DataFrame, layout: Layout, with_unshown: bool = False
+) -> tuple[list[DataFrame], list[DataFrame]]:
+    """The blocks for each task's users, and those that stream past all tasks."""
+    # One row in each part gives a history its columns even where nobody has one.
+    blank = dataset.cluster.spark.range(0, layout.parts * layout.users_per_part, layout.users_per_part, 1).select(
+        *(
+            {"user": F.col("id"), "item": F.lit(NO_ITEM)}.get(field.name, F.lit(0)).cast(field.dataType)
+            for field in history.schema
+        )
+    )
+    tables = {"users": ranker.users, "history": history.union(blank), "blocked": dataset.blocked_creators}
+    own = [for_users(table, layout, kind) for kind, table in tables.items() if table is not None]
+    items = ranker.items if with_unshown else ranker.items.where("shown")
+    streamed = pack(items, F.col("item") % layout.blocks, layout.blocks, "items")
+    extra = ranker.extra(layout)
+    return [*own, *extra.own], [streamed, *extra.streamed]
+
+
+def for_users(table: DataFrame, layout: Layout, kind: str) -> DataFrame:
+    return pack(table, _part(layout), layout.parts, kind)
+
+
+def layout_for(dataset: Dataset, top_n: int, ranker: Ranker | None = None) -> Layout:
+    # A candidate takes a quarter of the room of a finished row.
+    candidates, values, unit = (
+        (ranker.candidates // 4, ranker.values, ranker.blocks_divisible_by) if ranker else (0, 0, 1)
+    )
+    users_per_task = min(USERS_PER_TASK, LIST_ROWS_PER_TASK // (top_n + candidates))
+    needed = max(dataset.reader_limit / users_per_task, dataset.pair_count / PAIRS_PER_TASK)
     parts = dataset.useful_tasks * ceil(needed / dataset.useful_tasks)
-    return parts, F.floor(F.col("user") / ceil(dataset.user_count / parts)).cast("int")
+    blocks = max(dataset.useful_tasks, item_blocks(dataset, values))
+    return Layout(parts, ceil(dataset.reader_limit / parts), unit * ceil(blocks / unit))
 
 
-def _with_item_ids(dataset: Dataset, frame: DataFrame) -> DataFrame:
+def item_blocks(dataset: Dataset, values: int) -> int:
+    return ceil((values + 8 * dataset.item_count) / VALUES_PER_BLOCK)
+
+
+def with_reader_ids(dataset: Dataset, lists: DataFrame, top_n: int) -> DataFrame:
+    """Add `user_id`, and keep the order that lets a reader of the files skip to one user."""
+    table = lists.join(dataset.per_user(dataset.readers.select("user", "user_id")), "user", "inner")
+    if max(dataset.user_count, dataset.item_count) <= dataset.cluster.broadcast_rows:
+        return table
+    layout = layout_for(dataset, top_n)
+    return route(table.withColumn("to", _part(layout)), layout.parts).sortWithinPartitions("user", "rank")
+
+
+def with_item_ids(dataset: Dataset, frame: DataFrame) -> DataFrame:
     return frame.join(dataset.per_item(dataset.items.select("item", "item_id", "creator_id")), "item", "inner")
+
+
+def _part(layout: Layout) -> Column:
+    return F.floor(F.col("user") / layout.users_per_part).cast("int")

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparkugc.numeric.blocks import Array, Arrays
+from sparkugc.numeric.blocks import NO_CREATOR, Array, Arrays
 from sparkugc.numeric.compiled import compiled, compiled_leaf
 from sparkugc.numeric.heaps import EMPTY, INDEX_BITS, pack_key, replace_least, unpack_keys
 from sparkugc.numeric.sparse import row_holds
@@ -20,21 +20,37 @@ class Lists(NamedTuple):
     users: Array
     history_starts: Array
     history: Array  # each user's consumed items, sorted
+    blocked_starts: Array
+    blocked: Array  # each user's blocked creators, sorted
+    # Under a cap, a row of `heaps` only keeps its least key first, and `creators` has each key's creator.
+    cap: int  # 0: none
+    creators: Array
+
+
+def of_length(lists: Lists, length: int) -> Lists:
+    """Empty lists for the same users, under the same rules."""
+    users = len(lists.users)
+    creators = np.full((users, length if lists.cap else 0), NO_CREATOR, np.int32)
+    return lists._replace(heaps=np.full((users, length), EMPTY), creators=creators)
 
 
 def finished_lists(lists: Lists) -> Arrays:
     keys = np.sort(lists.heaps, axis=1)[:, ::-1]
     row, place = np.nonzero(keys != EMPTY)
     keys = keys[row, place]
-    ordered, items = unpack_keys(keys)
-    bits = np.where(ordered & SIGN, ordered ^ SIGN, ordered ^ ALL_BITS).astype(np.uint32)
+    items, scores = items_and_scores(keys)
     return {
         "user": lists.users[row],
         "rank": (place + 1).astype(np.int32),
         "item": items,
-        "score": bits.view(np.float32),
-        "is_fallback": keys < 0,
+        "score": scores,
+        "source": (keys >= 0).astype(np.int32),
     }
+
+
+def items_and_scores(keys: Array) -> tuple[Array, Array]:
+    ordered, items = unpack_keys(keys)
+    return items, np.where(ordered & SIGN, ordered ^ SIGN, ordered ^ ALL_BITS).astype(np.uint32).view(np.float32)
 
 
 @compiled
@@ -60,8 +76,32 @@ def offer(lists: Lists, row: int, key: int, item: int, creator: int) -> None:
         key > lists.heaps[row, 0]
         and creator != lists.users[row]
         and not row_holds(lists.history_starts, lists.history, row, item)
+        and not row_holds(lists.blocked_starts, lists.blocked, row, creator)
     ):
-        replace_least(lists.heaps[row], key)
+        if lists.cap:
+            _admit_under_cap(lists.heaps[row], lists.creators[row], lists.cap, key, creator)
+        else:
+            replace_least(lists.heaps[row], key)
+
+
+@compiled_leaf
+def _admit_under_cap(keys: Array, creators: Array, cap: int, key: int, creator: int) -> None:
+    """A creator who is at the cap can only displace their own weakest item.
+
+    In whatever order items come, this ends in the list that walking the whole ranking would give.
+    """
+    held, weakest = 0, 0
+    for place in range(len(keys) if creator != NO_CREATOR else 0):
+        if creators[place] == creator:
+            if not held or keys[place] < keys[weakest]:
+                weakest = place
+            held += 1
+    leaving = weakest if held >= cap else 0
+    if key > keys[leaving]:
+        keys[leaving], creators[leaving] = key, creator
+        least = np.argmin(keys)
+        keys[0], keys[least] = keys[least], keys[0]
+        creators[0], creators[least] = creators[least], creators[0]
 
 
 def offer_ranking(lists: Lists, rows: Array, items: Arrays, scores: Array, is_fallback: bool) -> None:

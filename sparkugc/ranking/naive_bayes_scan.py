@@ -8,9 +8,9 @@ import numpy as np
 
 from sparkugc.numeric.blocks import Array, Arrays, Block
 from sparkugc.numeric.compiled import compiled
-from sparkugc.numeric.sparse import find, pair_order
+from sparkugc.numeric.sparse import find, find_unsorted, pair_order
 from sparkugc.ranking.lists import Lists, offer, score_key
-from sparkugc.ranking.scan import Audience, DenseScores
+from sparkugc.ranking.scan import NO_REASON, Audience, DenseScores, ItemBlock, Passes, Scorer
 
 # At λ = 1 the odds are infinite.
 HIGHEST_SMOOTHING = 1 - 1e-6
@@ -32,20 +32,32 @@ def index_lifts(block: int, pairs: Arrays) -> Iterator[Block]:
 
 
 @dataclass(frozen=True)
-class NaiveBayesScorer:
+class NaiveBayesScorer(Scorer):
     smoothing: float
     count_repeats: bool
+    reason_passes = 1
 
-    def offer(self, lists: Lists, audience: Audience, items: Arrays, extra: dict[str, Block]) -> None:
+    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
+        items, extra = block
         order = np.lexsort((items["item"], -items["prior"]))
         ids, creators, priors = (items[name][order] for name in ("item", "creator", "prior"))
         evidence = self._evidence(audience, ids, extra)
         _scan(lists, audience.personal, evidence, ids, creators, priors)
 
-    def dense(self, audience: Audience, items: Arrays, extra: dict[str, Block]) -> DenseScores:
+    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
+        items, extra = block
         evidence = self._evidence(audience, items["item"], extra)
         places = np.arange(len(items["item"]))
         return lambda rows, columns: _dense(evidence, rows, places[columns], items["prior"])
+
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+        """The history item with the largest term."""
+        reasons = np.full(len(listed["item"]), NO_REASON, np.int32)
+        for items, extra in next(passes):
+            places = find_unsorted(items["item"], listed["item"])
+            evidence = self._evidence(audience, items["item"], extra)
+            _find_largest_terms(reasons, starts, places, evidence, audience.history["item"], len(items["item"]))
+        return reasons
 
     def _evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
         none = np.empty(0, np.int32)
@@ -57,15 +69,14 @@ class NaiveBayesScorer:
             "lift": np.empty(0, np.float32),
         }
         lifts = extra["lifts"].arrays if "lifts" in extra else empty
-        by_id = np.argsort(ids)
-        found = find(ids[by_id], lifts["candidates"])
+        found = find_unsorted(ids, lifts["candidates"])
         # A candidate that is not in the block, being unlisted, adds to a spare last place.
-        place = np.where(found >= 0, by_id[found], len(ids)).astype(np.int32)
+        place = np.where(found >= 0, found, len(ids)).astype(np.int32)
         events = audience.history["events"]
         return Evidence(
             audience.history_starts,
             find(lifts["items"], audience.history["item"]),
-            events.astype(np.float64) if self.count_repeats else np.ones(len(events)),
+            (events if self.count_repeats else events > 0) * audience.history["weight"].astype(np.float64),
             _odds(audience.users["smoothing"]),
             float(_odds(np.array(self.smoothing))),
             lifts["starts"],
@@ -101,7 +112,7 @@ def _add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
         return 0
     for entry in range(evidence.history_starts[row], evidence.history_starts[row + 1]):
         item = evidence.history[entry]
-        if item < 0:
+        if item < 0 or evidence.repeats[entry] == 0:
             continue
         for pair in range(evidence.starts[item], evidence.starts[item + 1]):
             candidate = evidence.candidates[pair]
@@ -110,6 +121,25 @@ def _add_evidence(evidence: Evidence, row: int, sums: Array, met: Array) -> int:
             count += (sums[candidate] == 0) & (term > 0)
             sums[candidate] += evidence.repeats[entry] * term
     return count
+
+
+@compiled
+def _find_largest_terms(
+    reasons: Array, starts: Array, places: Array, evidence: Evidence, history: Array, block_size: int
+) -> None:
+    # Like the candidates, items of other blocks have a spare last place.
+    entry_of, largest = np.full(block_size + 2, -1), np.zeros(len(reasons))
+    for row in range(len(starts) - 1):
+        for entry in range(starts[row], starts[row + 1]):
+            entry_of[places[entry]] = entry
+        for cause in range(evidence.history_starts[row], evidence.history_starts[row + 1]):
+            item = evidence.history[cause]
+            for pair in range(evidence.starts[item], evidence.starts[item + 1] if item >= 0 else 0):
+                entry = entry_of[evidence.candidates[pair]]
+                if entry >= starts[row]:
+                    term = evidence.repeats[cause] * np.log1p(evidence.odds[row] * evidence.lifts[pair])
+                    if term > largest[entry]:
+                        largest[entry], reasons[entry] = term, history[cause]
 
 
 @compiled

@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
 from sparkugc.features.shared import Features
+from sparkugc.ranking.factor_scan import FactorScorer
 from sparkugc.ranking.job import Ranker
 from sparkugc.training.rounds import Course
 
@@ -17,8 +20,9 @@ class Fitted:
 
     name: str
     tables: dict[str, DataFrame] = field(default_factory=dict)
-    figures: dict[str, float] = field(default_factory=dict)
+    figures: dict[str, Any] = field(default_factory=dict)
     course: Course = field(default_factory=Course)
+    is_warm: bool = False  # whether it went on from an earlier model
 
 
 class Recommender(ABC):
@@ -26,10 +30,17 @@ class Recommender(ABC):
         return ["popularity"]
 
     @abstractmethod
-    def fit(self, features: Features, settings: Settings) -> Fitted: ...
+    def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
+        """`start` is an earlier night's model of the same settings, to go on from where that helps."""
 
     @abstractmethod
     def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker: ...
+
+    def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        """The model as `bias + query · key`. One without vectors gives everyone the fallback."""
+        nothing = {"scored": F.lit(False), "vector": F.array(F.lit(0).cast("float"))}
+        users = features.dataset.readers.select("user").withColumns(nothing)
+        return Ranker(FactorScorer(), [], users, features.catalogue.withColumns(nothing | {"bias": F.lit(0.0)}))
 
     def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
         """Extend a stored model to the items that have appeared since it was fitted."""

@@ -6,13 +6,16 @@ from pyspark.sql import Column
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
+from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.shared import Features
 from sparkugc.models.factors import FACTOR_MODELS
 from sparkugc.ranking.factor_scan import FactorScorer
-from sparkugc.ranking.job import Ranker, candidates
+from sparkugc.ranking.job import Ranker
 from sparkugc.recommenders.base import Fitted, Recommender
+from sparkugc.recommenders.warmth import lineage, share_new_to, validated_on_news
 from sparkugc.training.export import Role
 from sparkugc.training.job import make_plan, train
+from sparkugc.training.plan import STATE_TABLES
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,26 @@ class FactorRecommender(Recommender):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity", "role_similarity"] if FACTOR_MODELS[self.name].bridged else ["popularity"]
 
-    def fit(self, features: Features, settings: Settings) -> Fitted:
-        dataset, model = features.dataset, FACTOR_MODELS[self.name](settings.model.dimensions)
-        sim = None
+    def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
+        new_share = share_new_to(start, features.dataset) if start else None
+        if start is None or new_share is None:
+            return self.fit_from(None, features, features.dataset, settings)
+        dataset = validated_on_news(features.dataset, start, new_share, settings.seed)
+        return self.fit_from(start, features, dataset, settings, new_share)
+
+    def fit_from(
+        self, start: Fitted | None, features: Features, dataset: Dataset, settings: Settings, new_share: float = 0
+    ) -> Fitted:
+        """`dataset` is that of the features, with held-out pairs that `start` has not seen."""
+        model = FACTOR_MODELS[self.name](settings.model.dimensions)
+        plan, state, sim = make_plan(dataset, model, settings), {}, None
         if model.bridged:
             sim = features.role_similarity.select("user", F.col(settings.model.similarity).alias("sim"))
+        if start:
+            plan = replace(plan, new_share=new_share, l2=start.figures["l2"])
+            state = {name: start.tables[name] for name in STATE_TABLES if name in start.tables}
         with features.progress.stage("train"):
-            factors, course = train(dataset, make_plan(dataset, model, settings), sim)
+            factors, state, course = train(dataset, plan, sim, state)
         by_role = {role: factors.where(F.col("role") == role.value).drop("role") for role in Role}
         consumers = by_role[Role.CONSUMER].drop("bias").toDF("user", "consumer_vector")
         creators = by_role[Role.CREATOR].toDF("user", "creator_vector", "creator_bias")
@@ -36,7 +52,8 @@ class FactorRecommender(Recommender):
             "user_vectors": consumers.join(creators.hint("shuffle_hash"), "user", "right"),
             "item_vectors": by_role[Role.ITEM].toDF("item", "vector", "bias"),
         }
-        return Fitted(self.name, tables, {"width": model.width}, course)
+        figures = {"width": model.width, "l2": course.chosen["l2"], **lineage(dataset, start, new_share)}
+        return Fitted(self.name, tables | state, figures, course, is_warm=start is not None)
 
     def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
         creators = fitted.tables["user_vectors"].withColumnRenamed("user", "creator")
@@ -51,6 +68,9 @@ class FactorRecommender(Recommender):
         )
         return replace(fitted, tables=fitted.tables | {"item_vectors": items})
 
+    def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        return self.ranker(fitted, features, settings)
+
     def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         dataset, width = features.dataset, int(fitted.figures["width"])
 
@@ -58,11 +78,12 @@ class FactorRecommender(Recommender):
             zeros = F.array_repeat(F.lit(0).cast("float"), width)
             return [F.col(name).isNotNull().alias("scored"), F.coalesce(name, zeros).alias("vector")]
 
-        users = dataset.users.join(fitted.tables["user_vectors"], "user", "left")
-        listed = candidates(dataset, features.popularity)
+        users = dataset.readers.join(fitted.tables["user_vectors"], "user", "left")
+        listed = features.catalogue
         items = fitted.tables["item_vectors"].join(dataset.per_item(listed), "item", "inner").fillna(0)
         return Ranker(
             FactorScorer(),
+            [self.name],
             users.select("user", *vector_or_zeros("consumer_vector")),
             items.select(*listed.columns, "bias", *vector_or_zeros("vector")),
             values=width * dataset.item_count,

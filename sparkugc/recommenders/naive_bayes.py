@@ -6,7 +6,7 @@ from pyspark.sql import functions as F
 from sparkugc.cluster.exchange import gather
 from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.features.shared import Features
-from sparkugc.ranking.job import Ranker, candidates
+from sparkugc.ranking.job import Extra, Ranker
 from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer, index_lifts
 from sparkugc.recommenders.base import Fitted, Recommender
 
@@ -15,7 +15,7 @@ class NaiveBayesRecommender(Recommender):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity", *(["coverage"] if settings.naive_bayes.panel < 1 else []), "cooccurrence"]
 
-    def fit(self, features: Features, settings: Settings) -> Fitted:
+    def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
         found = features.cooccurrence(settings.naive_bayes)
         panel_pairs, companions = found.totals.agg(F.sum("panel_consumers"), F.sum("companions")).collect()[0]
         figures = {
@@ -36,16 +36,18 @@ class NaiveBayesRecommender(Recommender):
             .select("item", "given_item", (F.col("users") / F.col("whole") / F.col("p")).cast("float").alias("lift"))
         )
         priors = dataset.per_item(totals.select("item", F.log("p").alias("prior")))
-        items = candidates(dataset, features.popularity).join(priors, "item", "left")
-        users = dataset.users.select(
+        items = features.catalogue.join(priors, "item", "left")
+        users = dataset.readers.select(
             "user", F.lit(True).alias("scored"), F.coalesce("smoothing", F.lit(chosen.smoothing)).alias("smoothing")
         )
         return Ranker(
             NaiveBayesScorer(chosen.smoothing, chosen.count_repeats),
+            [fitted.name],
             users,
             items.withColumn("scored", F.col("prior").isNotNull()).fillna(0),
             values=int(fitted.figures["neighbours"]),
-            extra=lambda blocks: gather(lifts, F.col("given_item") % blocks, blocks, index_lifts),
+            history_columns=["weight"],
+            extra=lambda at: Extra(streamed=[gather(lifts, F.col("given_item") % at.blocks, at.blocks, index_lifts)]),
         )
 
 

@@ -5,9 +5,10 @@ from functools import partial
 import numpy as np
 
 from sparkugc.numeric.blocks import Array, Block, split_by_part
+from sparkugc.numeric.exchange import InMemory
 from sparkugc.training.export import NO_ITEM, Role, export_factors, request_export
 from sparkugc.training.plan import Plan
-from sparkugc.training.rounds import Course, InMemory, Training
+from sparkugc.training.rounds import Course, Training
 from sparkugc.training.shard import NO_USER, build_shard
 
 
@@ -24,6 +25,7 @@ def fit_arrays(
             "user": np.append(user[rows], np.full(len(common), NO_USER)),
             "item": shard_items,
             "creator": creator_of_item[shard_items],
+            "weight": np.ones(len(shard_items)),
             "held_out": np.append(held_out[rows], np.zeros(len(common), bool)),
         }
         own_users, own_items = users[part :: plan.partitions], items[part :: plan.partitions]

@@ -1,18 +1,16 @@
 """Training as Spark stages."""
 
-import json
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import asdict
 from functools import partial
 from math import ceil, log2
 from typing import Any
 
-import numpy as np
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import (
-    Cluster,
+    OnSpark,
     collect_blocks,
     every_part,
     exchange,
@@ -25,15 +23,17 @@ from sparkugc.cluster.exchange import (
 from sparkugc.config.schema import MAX_PARTITIONS, Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError, TrainingError
-from sparkugc.models.factors import FACTOR_MODELS, FactorModel
-from sparkugc.numeric.blocks import Arrays, Block, Step, of_kind
+from sparkugc.models.factors import FactorModel, factor_model_of
+from sparkugc.numeric.blocks import Arrays, Block, message, of_kind, read_message
+from sparkugc.numeric.exchange import Deferred, InMemory
 from sparkugc.training.export import NO_ITEM, export_factors, request_export
-from sparkugc.training.plan import Plan
-from sparkugc.training.rounds import Course, Deferred, InMemory, Training
+from sparkugc.training.plan import STATE_TABLES, Plan
+from sparkugc.training.rounds import Course, Training
 from sparkugc.training.shard import NO_USER, build_shard
 
 SMALLEST_PARTITION, LARGEST_PARTITION = 500_000, 10_000_000
 SCHEMA = table_schema(role="int", index="int", vector="vector", bias="float")
+STATE_SCHEMA = table_schema(index="int", state="vector")
 
 
 def default_partitions(pairs: int) -> int:
@@ -48,9 +48,9 @@ def default_partitions(pairs: int) -> int:
 
 def check_device(spark: SparkSession, settings: Settings) -> None:
     """Only a task can tell, since the driver seldom has the executors' hardware."""
-    if settings.train.device == "cuda" and settings.model.name in FACTOR_MODELS:
+    if settings.train.device == "cuda" and factor_model_of(settings.model.name):
         (answer,) = collect_blocks(
-            exchange(Deferred("rows.look_for_gpu", ()), 1, pack(spark.range(1), F.lit(0), 1, "one"))
+            exchange(Deferred("training.rows.look_for_gpu", ()), 1, pack(spark.range(1), F.lit(0), 1, "one"))
         )
         if not answer["found"]:
             raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
@@ -63,17 +63,25 @@ def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
         **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
         # Drawing users applies the bridge once for each pair, not once for each user.
         **({"bridge": 0.01} if settings.train.sampling == "users" else {}),
-        **settings.train.model_dump(exclude_none=True, exclude={"own_items"}),
+        **settings.train.model_dump(exclude_none=True, exclude={"own_items", "warm_start", "window_days"}),
     }
     return Plan(model, dataset.user_count, dataset.item_count, dataset.pair_count, seed=settings.seed, **given)
 
 
-def train(dataset: Dataset, plan: Plan, sim: DataFrame | None) -> tuple[DataFrame, Course]:
-    """The fitted factors as rows of role, index, vector and bias. `sim` has user and sim."""
+def train(
+    dataset: Dataset, plan: Plan, sim: DataFrame | None, start: Mapping[str, DataFrame]
+) -> tuple[DataFrame, dict[str, DataFrame], Course]:
+    """The fitted factors as rows of role, index, vector and bias; and the state that a later `start` takes.
+
+    `sim` has user and sim.
+    """
     cluster, parts = dataset.cluster, plan.partitions
-    pairs = dataset.pairs.select("user", "item", "creator", "held_out", (F.col("user") % parts).alias("to"))
+    weight = (F.col("weight") / dataset.mean_weight).cast("float").alias("weight")
+    pairs = dataset.pairs.select("user", "item", "creator", weight, "held_out", (F.col("user") % parts).alias("to"))
     common = dataset.items.where(F.col("item") % plan.common_stride == 0)
-    pairs = pairs.union(common.select(F.lit(NO_USER), "item", "creator", F.lit(False), every_part(parts)))
+    pairs = pairs.union(
+        common.select(F.lit(NO_USER), "item", "creator", F.lit(0).cast("float"), F.lit(False), every_part(parts))
+    )
     members = dataset.items.select("item", "creator").union(dataset.users.select(F.lit(NO_ITEM), "user"))
     member = F.when(F.col("item") == NO_ITEM, F.col("creator")).otherwise(F.col("item"))
     prepared = gather(pairs, F.col("to"), parts, partial(build_shard, plan)).union(
@@ -81,6 +89,8 @@ def train(dataset: Dataset, plan: Plan, sim: DataFrame | None) -> tuple[DataFram
     )
     if sim is not None:
         prepared = prepared.union(pack(sim, F.col("user") % parts, parts, "similarity"))
+    for name, rows in start.items():
+        prepared = prepared.union(pack(rows.toDF("index", "state"), F.col("index") % parts, parts, name))
 
     if parts == 1:
         # Nothing has to move between rounds, so they all run in one task.
@@ -92,51 +102,38 @@ def train(dataset: Dataset, plan: Plan, sim: DataFrame | None) -> tuple[DataFram
         fitted, course = training.fit(), training.course
     factors = tabulate(partial(_export, plan), SCHEMA, parts, only(fitted, "rows"), only(prepared, "layout"))
     factors = cluster.keep(factors)
-    cluster.release(*{id(frame): frame for frame in (prepared, fitted)}.values())
-    return factors, course
-
-
-@dataclass(frozen=True)
-class OnSpark:
-    """Each step is a stage, and a shuffle carries its blocks to the next."""
-
-    cluster: Cluster
-    parts: int
-
-    def run(self, step: Step, *inputs: DataFrame) -> DataFrame:
-        return exchange(step, self.parts, *inputs)
-
-    def keep(self, blocks: DataFrame) -> DataFrame:
-        return self.cluster.keep(blocks)
-
-    def release(self, blocks: DataFrame) -> None:
-        self.cluster.release(blocks)
-
-    def only(self, blocks: DataFrame, *kinds: str) -> DataFrame:
-        return only(blocks, *kinds)
-
-    def collect(self, blocks: DataFrame) -> list[Block]:
-        return collect_blocks(blocks)
+    if prepared is not fitted:
+        cluster.release(prepared)
+    state = {
+        name: tabulate(_arrays, STATE_SCHEMA, parts, only(fitted, name)).toDF(index, "state")
+        for index, (name, sides) in zip(("user", "item", "row"), STATE_TABLES.items(), strict=True)
+        if any(map(plan.model.has, sides))
+    }
+    return factors, state, course
 
 
 def _fit_alone(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
     prepared = list(inbox)
     training = Training(plan, InMemory(), prepared)
     try:
-        yield from of_kind(training.fit(), "rows") + of_kind(prepared, "layout")
+        yield from InMemory().only(training.fit(), "rows", *STATE_TABLES) + of_kind(prepared, "layout")
         outcome = asdict(training.course)
     except TrainingError as error:
         # Raised here, Spark would retry the task and bury the message in a stack trace.
         outcome = {"error": str(error)}
-    yield Block(part, "course", part, {"json": np.frombuffer(json.dumps(outcome).encode(), np.uint8)})
+    yield message("course", outcome)
 
 
 def _course(block: Block) -> Course:
-    outcome = json.loads(block["json"].tobytes())
+    outcome = read_message(block)
     if "error" in outcome:
         raise TrainingError(outcome["error"])
     return Course(**outcome)
 
 
+def _arrays(part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
+    return (block.arrays for block in inbox)
+
+
 def _export(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    return (block.arrays for block in export_factors(plan, part, inbox))
+    return _arrays(part, export_factors(plan, part, inbox))

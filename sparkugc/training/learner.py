@@ -75,7 +75,8 @@ class Learner:
         else:
             positive = (queries * liked).sum(dim=1) + liked_bias
             negative = ((queries * rivals).sum(dim=1) + rival_bias)[:, None]
-        return LOSSES[self.plan.loss](positive, lines, negative, self.held.tensor(batch.weights))
+        each = LOSSES[self.plan.loss](positive, lines, negative, self.held.tensor(batch.weights))
+        return each @ self.held.tensor(batch.strengths)
 
     def _touches(self, batch: Batch, line_user: Array, slot_item: Array, creator_of: Array) -> dict[Side, Array]:
         """How many triples touch each row, for L2. Shared negatives split one touch by their weights."""

@@ -1,4 +1,4 @@
-"""The two losses, summed over a batch's positives.
+"""The two losses, for each of a batch's positives.
 
 `positive` is (positives,) and `lines` gives each one's line. `negative` and `weights` are
 (lines, negatives); a line's weights estimate the mean over the items that its user never consumed.
@@ -21,13 +21,13 @@ def softmax(positive: Tensor, lines: Tensor, negative: Tensor, weights: Tensor) 
     highest = negative.detach().amax(dim=1, keepdim=True)
     mean = (torch.exp(negative - highest) * weights).sum(dim=1)
     log_rivals = torch.log(RIVALS * mean + TINY) + highest[:, 0]
-    return softplus(log_rivals.index_select(0, lines) - positive).sum()
+    return softplus(log_rivals.index_select(0, lines) - positive)
 
 
 def bpr(positive: Tensor, lines: Tensor, negative: Tensor, weights: Tensor) -> Tensor:
     """-mean_j ln σ(x_ui - x_uj)"""
     margins = negative.index_select(0, lines) - positive[:, None]
-    return (softplus(margins) * weights.index_select(0, lines)).sum()
+    return (softplus(margins) * weights.index_select(0, lines)).sum(dim=1)
 
 
 LOSSES = {"softmax": softmax, "bpr": bpr}

@@ -18,6 +18,10 @@ class Optimizer(ABC):
     def step(self, gradient: Tensor, memory: Tensor) -> Tensor:
         """The change to the rows. Updates `memory` in place, and may overwrite `gradient`."""
 
+    def resume(self, memory: Tensor) -> None:
+        """Ready last night's memory, in place, for another night."""
+        return
+
     @abstractmethod
     def step_size(self, memory: Tensor) -> Tensor:
         """How far a steady gradient of 1 moves each row in a step, as (rows, 1)."""
@@ -28,6 +32,11 @@ class Adagrad(Optimizer):
 
     # Keeps a rare row's first, faint gradient from taking a full step.
     FLOOR = 0.03
+    # A sum that only grew would stop all learning after enough nights.
+    KEPT_OVERNIGHT = 0.8
+
+    def resume(self, memory: Tensor) -> None:
+        memory.mul_(self.KEPT_OVERNIGHT)
 
     def memory_width(self, width: int) -> int:
         return 1

@@ -16,6 +16,7 @@ from sparkugc.training.optimizers import OPTIMIZERS
 from sparkugc.training.plan import Plan
 from sparkugc.training.rows import for_transport
 from sparkugc.training.shard import SIDES
+from sparkugc.training.state import resume, state_blocks
 
 START_NOISE = 0.05
 # A row that only held-out pairs touch still has to come through the average.
@@ -34,6 +35,7 @@ def start_rows(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]
         if table.start == "noise":
             state[name] += START_NOISE * torch.from_numpy(rng.standard_normal(state[name].shape, np.float32))
         state[f"{name}.memory"] = torch.zeros(len(state[name]), optimizer.memory_width(table.width))
+    resume(plan, state, touches["item"][0], blocks)
     yield from _hand_out(plan, part, state, touches, requests)
     active = {f"active_{side}s": np.array(np.count_nonzero(touches[side][0])) for side in SIDES}
     held_out = np.array(np.diff(touches["model"], axis=0).sum())
@@ -73,6 +75,8 @@ def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: 
         sim[similarity["user"] // plan.partitions] = similarity["sim"]
         apply_bridge(plan, state, sim, *(touches[side][int(with_held_out)] for side in ("consumer", "creator")))
     yield from _hand_out(plan, part, state, touches, of_kind(blocks, hand_to))
+    if hand_to == "export":
+        yield from state_blocks(plan, part, state, touches["item"][1])
     finite = all(bool(table.sum().isfinite()) for table in state.values())
     yield _report(part, of_kind(blocks, "report"), {"not_finite": np.array(not finite)})
 

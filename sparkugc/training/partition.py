@@ -15,8 +15,10 @@ from sparkugc.training.sampling import Sampler
 from sparkugc.training.validation import validate
 
 
-def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
-    """Also reports how the rows, as they arrived, rank the held-out pairs."""
+def train_partition(
+    plan: Plan, epoch: int, with_held_out: bool, validating: bool, part: int, inbox: Iterable[Block]
+) -> Iterator[Block]:
+    """When `validating`, also reports how the rows, as they arrived, rank the held-out pairs."""
     blocks = list(inbox)
     (shard,) = of_kind(blocks, "shard")
     held = HeldRows(plan, shard, of_kind(blocks, "rows"), choose_device(plan.device))
@@ -29,12 +31,14 @@ def train_partition(plan: Plan, epoch: int, with_held_out: bool, part: int, inbo
     mass = np.where(shard["item.ids"] % plan.common_stride == 0, popularity > 0, plan.partitions * share)
 
     report: Arrays = {}
-    if not used.all():
+    if validating and held_out.any():
         report = validate(held, user, item, held_out, mass, popularity)
     learner = Learner(held)
     loss, positives = torch.zeros((), dtype=torch.float64, device=held.device), 0
     if used.any():
-        sampler = Sampler(plan, user[used], item[used], held.counts["consumer"], mass, popularity)
+        sampler = Sampler(
+            plan, user[used], item[used], shard["weight"][used], held.counts["consumer"], mass, popularity
+        )
         for batch in sampler.epoch(np.random.default_rng([plan.seed, epoch, part])):
             loss += learner.step(batch)
             positives += len(batch.positives)

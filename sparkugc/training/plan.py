@@ -6,6 +6,12 @@ from typing import Literal
 from sparkugc.models.factors import FactorModel, Side
 
 COMMON_ITEMS = 8192
+# What a later training starts from: for each table, the sides whose rows it holds.
+STATE_TABLES: dict[str, tuple[Side, ...]] = {
+    "user_state": ("consumer", "creator"),
+    "item_state": ("item",),
+    "shared_state": ("model",),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,8 @@ class Plan:
     # None: until validation stops improving, or `max_epochs`.
     epochs: int | None = None
     max_epochs: int = 60
+    # Of a training that continues from an earlier one's rows: the share of the pairs that are new to them.
+    new_share: float | None = None
 
     @property
     def common_stride(self) -> int:

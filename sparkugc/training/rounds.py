@@ -5,19 +5,16 @@ or on a machine without Spark.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from importlib import import_module
-from typing import Any, Generic, Protocol, TypeVar
+from math import ceil
+from typing import Generic
 
 from sparkugc.errors import TrainingError
-from sparkugc.numeric.blocks import Block, Step
+from sparkugc.numeric.exchange import Blocks, Deferred, Exchange
 from sparkugc.progress import log
-from sparkugc.training.plan import Plan
+from sparkugc.training.plan import STATE_TABLES, Plan
 from sparkugc.training.regularisation import regularised, strengthened
 from sparkugc.training.stopping import LEAST_GAIN, EarlyStopping
-
-Blocks = TypeVar("Blocks")
 
 # With fewer held-out pairs, validation is too noisy to stop on.
 FEWEST_VALIDATED = 200
@@ -27,48 +24,9 @@ CLOSING_RATE = 0.5
 # Under the softmax, Adagrad alone leaves the steps of rare rows too long to settle.
 DECAY = 0.9
 DIVERGED = 3
-
-
-class Exchange(Protocol[Blocks]):
-    """How blocks get from one step to the next."""
-
-    def run(self, step: Step, *inputs: Blocks) -> Blocks: ...
-    def keep(self, blocks: Blocks) -> Blocks: ...
-    def release(self, blocks: Blocks) -> None: ...
-    def only(self, blocks: Blocks, *kinds: str) -> Blocks: ...
-    def collect(self, blocks: Blocks) -> list[Block]: ...
-
-
-class InMemory:
-    def run(self, step: Step, *inputs: list[Block]) -> list[Block]:
-        blocks = [block for given in inputs for block in given]
-        parts = sorted({block.to for block in blocks})
-        return [made for part in parts for made in step(part, [b for b in blocks if b.to == part])]
-
-    def keep(self, blocks: list[Block]) -> list[Block]:
-        return blocks
-
-    def release(self, blocks: list[Block]) -> None:
-        blocks.clear()
-
-    def only(self, blocks: list[Block], *kinds: str) -> list[Block]:
-        return [block for block in blocks if block.kind in kinds]
-
-    def collect(self, blocks: list[Block]) -> list[Block]:
-        return blocks
-
-
-@dataclass(frozen=True)
-class Deferred:
-    """A step named by its module, so that torch is imported by tasks and never by the driver."""
-
-    name: str
-    arguments: tuple[Any, ...]
-
-    def __call__(self, part: int, inbox: Iterable[Block]) -> Iterable[Block]:
-        module, _, function = self.name.rpartition(".")
-        step: Callable[..., Iterable[Block]] = getattr(import_module(f"sparkugc.training.{module}"), function)
-        return step(*self.arguments, part, inbox)
+# A warm start takes up the learning rate at this epoch of a cold one, and trains this many epochs if every pair is new.
+WARM_FROM_EPOCH = 6
+WARM_EPOCHS = 10
 
 
 @dataclass
@@ -81,30 +39,39 @@ class Course:
 
 
 class Training(Generic[Blocks]):
-    """`prepared` holds what `build_shard` and `request_export` made, and each owner's `similarity`."""
+    """`prepared` holds what `build_shard` and `request_export` made, and each owner's `similarity`.
+
+    For a warm start it also holds each owner's rows of the STATE_TABLES.
+    """
 
     def __init__(self, plan: Plan, exchange: Exchange[Blocks], prepared: Blocks) -> None:
         self.plan, self.exchange, self.prepared = plan, exchange, prepared
         self.course = Course()
 
     def fit(self) -> Blocks:
-        """Train, and give the rows that `export_factors` asked for."""
+        """Train, and give the rows that `export_factors` asked for, and the STATE_TABLES."""
         exchange = self.exchange
-        start = Deferred("owner.start_rows", (self.plan,))
-        rows = exchange.keep(exchange.run(start, exchange.only(self.prepared, "request", "loyalty")))
+        start = Deferred("training.owner.start_rows", (self.plan,))
+        rows = exchange.keep(exchange.run(start, exchange.only(self.prepared, "request", "loyalty", *STATE_TABLES)))
         found = self._report(rows)
         self.plan = regularised(self.plan, found)
 
-        if self.plan.epochs is None and found["held_out"] >= FEWEST_VALIDATED:
+        is_warm, validating = self.plan.new_share is not None, self.plan.epochs is None
+        validating &= found["held_out"] >= FEWEST_VALIDATED
+        first = WARM_FROM_EPOCH if is_warm else 0
+        if validating and not is_warm:
             rows, epochs = self._train_until_no_gain(rows)
         else:
-            epochs = (self.plan.epochs or min(EPOCHS_WITHOUT_VALIDATION, self.plan.max_epochs)) - 1
-            for epoch in range(epochs):
-                before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=True)
+            usual = 1 + max(ceil(WARM_EPOCHS * (self.plan.new_share or 0)), 1) if is_warm else EPOCHS_WITHOUT_VALIDATION
+            epochs = (self.plan.epochs or min(usual, self.plan.max_epochs)) - 1
+            for epoch in range(first, first + epochs):
+                before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=not validating)
                 exchange.release(before)
         closing = replace(self.plan, learning_rate=self.plan.learning_rate * CLOSING_RATE)
-        final = self._round(closing, epochs, rows, with_held_out=True, hand_to="export")
+        final = self._round(closing, first + epochs, rows, True, validating and is_warm, hand_to="export")
         exchange.release(rows)
+        if "validated" in self.course.curve[-1]:
+            self.course.validation = {name: self.course.curve[-1][name] for name in (*LEAST_GAIN, "validated")}
         names = ["partitions", "learning_rate", *self.plan.model.strengths]
         self.course.chosen = {name: getattr(self.plan, name) for name in names} | {"epochs": epochs + 1}
         return final
@@ -114,14 +81,14 @@ class Training(Generic[Blocks]):
         best, best_epoch = rows, 0
         for epoch in range(self.plan.max_epochs):
             # A round validates the rows that it starts from, which have had `epoch` epochs.
-            trained = self._round(self.plan, epoch, rows, with_held_out=False)
+            trained = self._round(self.plan, epoch, rows, with_held_out=False, validating=True)
             figures = self.course.curve[-1]
             self.plan = strengthened(self.plan, self.course.curve[0]["auc"], figures["auc"])
             if stopping.prefers(epoch, figures):
                 if best is not rows:
                     self.exchange.release(best)
                 best, best_epoch = rows, epoch
-                self.course.validation = {name: figures[name] for name in LEAST_GAIN}
+                self.course.validation = {name: figures[name] for name in (*LEAST_GAIN, "validated")}
             else:
                 self.exchange.release(rows)
             rows = trained
@@ -130,14 +97,22 @@ class Training(Generic[Blocks]):
         self.exchange.release(rows)
         return best, best_epoch
 
-    def _round(self, plan: Plan, epoch: int, rows: Blocks, with_held_out: bool, hand_to: str = "request") -> Blocks:
+    def _round(
+        self,
+        plan: Plan,
+        epoch: int,
+        rows: Blocks,
+        with_held_out: bool,
+        validating: bool = False,
+        hand_to: str = "request",
+    ) -> Blocks:
         exchange = self.exchange
         if plan.loss == "softmax":
             # Averaging settles noise too, so more partitions need less decay.
             plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.75))
-        train = Deferred("partition.train_partition", (plan, epoch, with_held_out))
+        train = Deferred("training.partition.train_partition", (plan, epoch, with_held_out, validating))
         # The bridge keeps the full learning rate, since the decay depends on the partitions.
-        merge = Deferred("owner.merge_rows", (self.plan, with_held_out, hand_to))
+        merge = Deferred("training.owner.merge_rows", (self.plan, with_held_out, hand_to))
         trained = exchange.run(train, exchange.only(self.prepared, "shard"), exchange.only(rows, "rows"))
         merged = exchange.keep(
             exchange.run(merge, trained, exchange.only(self.prepared, "request", "similarity", hand_to))

@@ -28,6 +28,7 @@ class Batch:
     users: Array  # (lines,)
     lines: Array  # (positives,) the line of each positive
     positives: Array  # (positives,)
+    strengths: Array  # (positives,) their weights in the loss
     negatives: Array  # (negatives,)
     # (lines, negatives) when shared, (lines, 1) when not: 0 where the user consumed the negative
     weights: Array
@@ -40,8 +41,10 @@ class Sampler:
     up to the same total over all partitions, so together they push on the catalogue evenly.
     """
 
-    def __init__(self, plan: Plan, user: Array, item: Array, users: int, mass: Array, popularity: Array) -> None:
-        self.plan, self.user, self.item = plan, user, item
+    def __init__(
+        self, plan: Plan, user: Array, item: Array, strength: Array, users: int, mass: Array, popularity: Array
+    ) -> None:
+        self.plan, self.user, self.item, self.strength = plan, user, item, strength
         self.starts = row_starts(user, users)
         self.consumer_starts, self.consumers = compress(item, user, len(mass))
         proposal = mass * popularity.astype(np.float64) ** (PROPOSAL_POWER if plan.negatives > 1 else 0)
@@ -64,6 +67,7 @@ class Sampler:
                 users,
                 np.repeat(np.arange(len(users)), np.diff(starts)),
                 self.item[pairs[starts[0] : starts[-1]]],
+                self.strength[pairs[starts[0] : starts[-1]]],
                 *draw(rng, users),
             )
 

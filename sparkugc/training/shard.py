@@ -19,7 +19,7 @@ SHORTEST_VALIDATED_HISTORY = 3
 def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
     """The shard, its requests to the owners of the rows that it uses, and its creators' pull.
 
-    `rows` has the columns `user`, `item`, `creator` and `held_out`: the partition's pairs, and the
+    `rows` has the columns `user`, `item`, `creator`, `weight` and `held_out`: the partition's pairs, and the
     common items with NO_USER.
     """
     items, item = np.unique(rows["item"], return_inverse=True)
@@ -48,6 +48,7 @@ def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
     trained, everything = touches(user[~held_out], item[~held_out]), touches(user, item)
     counts = {side: np.stack([trained[side], everything[side]]).astype(np.int32) for side in SIDES}
     own = {"starts": row_starts(user, len(users)), "item": item.astype(np.int32), "held_out": held_out}
+    own["weight"] = rows["weight"][order].astype(np.float32)
     yield Block(part, "shard", part, layout | own)
     yield from request_rows(plan, part, "request", layout, counts)
     yield Block(part, "loyalty", part, _loyalty(user[~held_out], layout["item_creator"][item[~held_out]]))

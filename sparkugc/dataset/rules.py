@@ -1,0 +1,72 @@
+"""The site's rules: who is left out, who gets a list, and what a list may hold."""
+
+from dataclasses import dataclass
+from math import inf
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.cluster.exchange import Cluster
+from sparkugc.cluster.numbering import number_rows
+from sparkugc.config.schema import Recommend
+from sparkugc.lake.inputs import Inputs
+from sparkugc.lake.sources import explained
+
+
+@dataclass(frozen=True)
+class Rules:
+    cluster: Cluster
+    tables: dict[str, DataFrame]
+    sizes: dict[str, int]
+
+    def without(self, rule: str, frame: DataFrame, column: str | None = None) -> DataFrame:
+        """The rows that the rule's table does not name. `column` stands for its only one."""
+        if rule not in self.tables:
+            return frame
+        named = self._small(rule).toDF(column) if column else self._small(rule)
+        return frame.join(named, named.columns, "left_anti").select(*frame.columns)
+
+    def marked(self, items: DataFrame, chosen: Recommend) -> DataFrame:
+        """Add `allowed` and `shown`. An item of unknown age is too old."""
+        allowed = F.col("listed")
+        if "blocked_items" in self.tables:
+            items = items.join(self._small("blocked_items").withColumn("blocked", F.lit(True)), "item_id", "left")
+            allowed &= F.col("blocked").isNull()
+        shown = allowed & (F.col("age") <= (chosen.max_age_days or inf))
+        return items.withColumns({"allowed": allowed, "shown": shown}).drop("blocked")
+
+    def readers(
+        self, users: DataFrame, user_count: int, pairs: DataFrame, items: DataFrame, chosen: Recommend
+    ) -> tuple[DataFrame, int]:
+        """Who gets a list, and a number above all their indices."""
+        readers, strangers = users, 0
+        if chosen.active_days:
+            consuming = pairs.where(F.col("latest") <= chosen.active_days).select("user")
+            creating = items.where(F.col("age") <= chosen.active_days).select("creator")
+            readers = readers.join(consuming.union(creating), "user", "left_semi")
+        if "target_users" in self.tables:
+            readers = readers.join(self._small("target_users"), "user_id", "left_semi")
+        if "target_users" in self.tables and not chosen.active_days:
+            # Numbered apart, so that naming someone whom the log has never seen leaves the model as it is.
+            unknown = self.without("excluded_users", self.tables["target_users"].join(users, "user_id", "left_anti"))
+            unknown, strangers = number_rows(self.cluster, unknown, "user", "user_id")
+            readers = readers.unionByName(unknown.withColumn("user", F.col("user") + user_count), True)
+        return readers if readers is users else self.cluster.keep(readers), user_count + strangers
+
+    def blocked_creators(self, readers: DataFrame, creators: DataFrame) -> DataFrame | None:
+        if "blocked_creators" not in self.tables:
+            return None
+        blocks = self.tables["blocked_creators"].join(readers, "user_id", "inner")
+        return self.cluster.keep(blocks.join(creators, "creator_id", "inner").select("user", "creator"))
+
+    def _small(self, rule: str) -> DataFrame:
+        return self.cluster.lookup(self.tables[rule], self.sizes[rule])
+
+
+def keep_rules(cluster: Cluster, inputs: Inputs) -> Rules:
+    """Read each rule's table once, so that all tables of a run obey the same version of it."""
+    tables = {}
+    for name, table in inputs.rules.items():
+        with explained(f"input.{name}"):
+            tables[name] = cluster.keep(table.distinct())
+    return Rules(cluster, tables, {name: table.count() for name, table in tables.items()})

@@ -1,0 +1,154 @@
+"""The blend: ABCPRec, Naive Bayes, trending items and followed creators, ranked by a network that each run fits.
+
+The network learns from parts that have not seen its labels: on a cold night, parts fitted to the log
+without them; on a warm one, those of the earlier night.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from pyspark.sql import functions as F
+
+from sparkugc.blending.candidates import Sources
+from sparkugc.blending.job import Ingredients, fans, graph_parts, learn_network, todays_signals
+from sparkugc.blending.lessons import before, held_out_part, recent_days
+from sparkugc.blending.network import Network, untaught
+from sparkugc.blending.scorer import BlendScorer
+from sparkugc.config.schema import Settings
+from sparkugc.dataset.dataset import Dataset
+from sparkugc.features.counting.decay import USUAL_HALF_LIFE
+from sparkugc.features.shared import Features
+from sparkugc.ranking.job import Extra, Ranker, for_users
+from sparkugc.ranking.layout import Layout
+from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer
+from sparkugc.recommenders.base import Fitted, Recommender
+from sparkugc.recommenders.factors import FactorRecommender
+from sparkugc.recommenders.naive_bayes import NaiveBayesRecommender
+from sparkugc.recommenders.warmth import days_since, share_new_to, validated_on_news
+
+FACTORS, NAIVE_BAYES = FactorRecommender("abcprec"), NaiveBayesRecommender()
+USER_TABLES = ("coverage", "role_similarity")
+
+
+class BlendRecommender(Recommender):
+    def features_used(self, settings: Settings) -> list[str]:
+        return ["popularity", *USER_TABLES, "cooccurrence"]
+
+    def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
+        new_share = share_new_to(start, features.dataset) if start else None
+        if start is None or new_share is None:
+            return self._fit_cold(features, settings)
+        dataset = features.dataset
+        network, validation = start.figures["network"], dict[str, float]()
+        # Without times nothing tells the new pairs from those that the earlier parts have seen.
+        if dataset.has_times and (lessons := recent_days(dataset, days_since(start, dataset))):
+            with features.progress.stage("blend"), features.scoped() as scoped:
+                given = self._ingredients(start, scoped, settings, before(scoped.dataset, lessons[0], settings.seed))
+                network, validation = learn_network(
+                    scoped.dataset, given, lessons, Network.from_json(network), settings.seed
+                )
+        factors = FACTORS.fit_from(
+            start, features, validated_on_news(dataset, start, new_share, settings.seed), settings, new_share
+        )
+        return _completed(_parts(factors, features, settings), network, validation, start.figures["settling_days"])
+
+    def _fit_cold(self, features: Features, settings: Settings) -> Fitted:
+        dataset, seed = features.dataset, settings.seed
+        aged, lessons = (dataset, recent_days(dataset)) if dataset.has_times else held_out_part(dataset, seed)
+        if not lessons:
+            parts = _parts(FACTORS.fit(features, settings), features, settings)
+            return _completed(parts, untaught(dataset.has_times).to_json(), {}, 0)
+        with aged.scoped() as aged:
+            past = Features(before(aged, lessons[0], seed), features.progress)
+            earlier = _parts(FACTORS.fit(past, settings), past, settings)
+            with features.progress.stage("blend"):
+                given = self._ingredients(self.for_later_log(earlier, features), features, settings, past.dataset)
+                network, validation = learn_network(aged, given, lessons, None, seed)
+            unvalidated = replace(dataset, pairs=dataset.pairs.withColumn("held_out", F.lit(False)))
+            factors = FACTORS.fit_from(
+                earlier, features, unvalidated, settings, 1 - past.dataset.pair_count / dataset.pair_count
+            )
+        epochs = {"epochs": earlier.course.chosen["epochs"] + factors.course.chosen["epochs"]}
+        course = replace(earlier.course, chosen=factors.course.chosen | epochs)
+        factors = replace(factors, figures=factors.figures | {"new_since_cold": 0}, course=course, is_warm=False)
+        settling_days = (lessons[0].now - dataset.idle_days) / 2 if dataset.has_times else 0
+        return _completed(_parts(factors, features, settings), network, validation, settling_days)
+
+    def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
+        return FACTORS.for_later_log(fitted, features)
+
+    def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        return FACTORS.ranker(fitted, features, settings)
+
+    def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        dataset = features.dataset
+        given = self._ingredients(fitted, features, settings)
+
+        def extra(layout: Layout) -> Extra:
+            with features.progress.stage("signals"):
+                return given.ranker.extra(layout) + todays_signals(dataset, given, layout)
+
+        scorer = BlendScorer(given.sources, Network.from_json(fitted.figures["network"]))
+        return replace(given.ranker, scorer=scorer, extra=extra, blocks_divisible_by=graph_parts(dataset))
+
+    def _ingredients(
+        self, fitted: Fitted, features: Features, settings: Settings, past: Dataset | None = None
+    ) -> Ingredients:
+        """With `past`, the log that the parts have seen, they are for lessons: no rule then applies."""
+        if past:
+            features = features.without_rules()
+        dataset = features.dataset
+        settled = self._without_fresh_items(fitted, features)
+        factors, counts = FACTORS.ranker(settled, features, settings), NAIVE_BAYES.ranker(settled, features, settings)
+        assert isinstance(counts.scorer, NaiveBayesScorer)
+        sources = Sources(counts.scorer, dataset.has_times)
+
+        users = factors.users.join(dataset.per_user(counts.users.select("user", "smoothing")), "user", "inner")
+        sim = fitted.tables["role_similarity"].select("user", F.col(settings.model.similarity).alias("role_similarity"))
+        coverage = fitted.tables["coverage"].withColumn("coverage", F.col("coverage") - fitted.figures["mean_coverage"])
+        for table in (sim, coverage):
+            users = users.join(dataset.per_user(table), "user", "left")
+        priors = counts.items.select("item", "prior", F.col("scored").alias("counted"))
+        items = factors.items.join(dataset.per_item(priors), "item", "inner").withColumn("scored", F.lit(True))
+        last = "trending" if dataset.has_times else "popularity"
+        ranker = Ranker(
+            factors.scorer,
+            ["abcprec", "naive_bayes", "creator", last, last],
+            users.fillna(0),
+            items,
+            values=2 * factors.values + counts.values,
+            candidates=sum(sources.sizes(settings.recommend.top_n)),
+            history_columns=["weight", "creator"],
+            extra=lambda at: counts.extra(at) + Extra(own=[for_users(fans(past or dataset), at, "fans")]),
+        )
+        start = fitted.tables["user_vectors"].select("user", F.col("consumer_vector").alias("vector")).dropna()
+        half_life = (fitted.figures["half_life"] or USUAL_HALF_LIFE) if dataset.has_times else None
+        return Ingredients(ranker, sources, start, int(fitted.figures["width"]), half_life)
+
+    def _without_fresh_items(self, fitted: Fitted, features: Features) -> Fitted:
+        """In its lessons, the network met the youngest items before the parts did. So it must meet them now:
+        through their creator alone."""
+        if not (days := fitted.figures.get("settling_days")):
+            return fitted
+        dataset = features.dataset
+        fresh = dataset.per_item(dataset.items.where(F.col("age") <= dataset.idle_days + days).select("item"))
+        older = {name: fitted.tables[name].join(fresh, "item", "left_anti") for name in ("item_vectors", "item_totals")}
+        return self.for_later_log(replace(fitted, tables=fitted.tables | older), features)
+
+
+def _parts(factors: Fitted, features: Features, settings: Settings) -> Fitted:
+    counts = NAIVE_BAYES.fit(features, settings)
+    tables = factors.tables | counts.tables | {name: getattr(features, name) for name in USER_TABLES}
+    mean_coverage = features.coverage.agg(F.avg(F.col("coverage").cast("decimal(18,9)"))).collect()[0][0]
+    figures = {
+        "mean_coverage": float(mean_coverage),
+        "half_life": features.trending.half_life if features.dataset.has_times else None,
+    }
+    return replace(factors, name="blend", tables=tables, figures=factors.figures | counts.figures | figures)
+
+
+def _completed(parts: Fitted, network: dict[str, Any], validation: dict[str, float], settling_days: float) -> Fitted:
+    figures = parts.figures | {"network": network, "settling_days": settling_days}
+    return replace(
+        parts, figures=figures, course=replace(parts.course, validation=parts.course.validation | validation)
+    )
