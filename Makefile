@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test install benchmark java
+.PHONY: demo test test-lake test-failures test-cluster test-installs test-system install benchmark java
 
 demo: install
 	$(BIN)/sparkugc demo
@@ -11,6 +11,31 @@ test: .venv/with-test | java
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest
+
+# The system tests start real components on loopback, and take too long for every change.
+test-system: test-lake test-failures test-cluster test-installs
+
+test-lake: .venv/with-test build/jars build/seaweedfs | java
+	$(BIN)/pytest tests/system/test_lake.py
+
+test-failures: .venv/with-test | java
+	$(BIN)/pytest tests/system/test_failures.py
+
+test-cluster: .venv/with-test | java
+	deploy/pack-environment.sh build/environment.tar.gz
+	$(BIN)/pytest tests/system/test_standalone.py
+
+test-installs: .venv/with-test | java
+	$(BIN)/pytest tests/system/test_installs.py
+
+build/jars: tests/system/pom.xml
+	mvn --batch-mode --quiet --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory=$(CURDIR)/$@ \
+		-DincludeGroupIds=io.delta,io.unitycatalog,org.apache.iceberg,org.apache.hadoop,software.amazon \
+		-DexcludeArtifactIds=hadoop-client-api,hadoop-client-runtime
+	@touch $@
+
+build/seaweedfs:
+	micromamba create --yes --quiet --prefix $(CURDIR)/$@ --override-channels --channel conda-forge seaweedfs
 
 install: .venv/installed | java
 

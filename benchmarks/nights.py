@@ -31,8 +31,8 @@ def nights(spark, folder, events, out, model, count):
         {"input": sources, "output": {"path": str(out)}, "model": {"name": model}, "recommend": {"top_n": 10}}
     )
     for back in range(count, 0, -1):
-        pipeline.train(spark, settings, LAST_NIGHT - timedelta(days=back))
-    pipeline.run(spark, settings, LAST_NIGHT)
+        pipeline.train(pipeline.Night(spark, settings, LAST_NIGHT - timedelta(days=back)))
+    pipeline.run(pipeline.Night(spark, settings, LAST_NIGHT))
     return pd.read_parquet(out / "runs").sort_values("started_at"), out / "recommendations"
 
 
@@ -51,6 +51,5 @@ if __name__ == "__main__":
             runs, lists = nights(spark, options.folder, events, Path(scratch, name), options.model, count)
             stages = pd.DataFrame(map(dict, runs.stage_seconds[runs.starting_model.notna() == bool(count)]))
             training = stages.filter(["train", "blend"]).sum(axis=1)
-            print(
-                f"{name}: {len(training)} nights, training {training.median():.1f} s, nDCG@10 {ndcg_at_10(lists, test).mean():.4f}"
-            )
+            quality = ndcg_at_10(lists, test).mean()
+            print(f"{name}: {len(training)} nights, training {training.median():.1f} s, nDCG@10 {quality:.4f}")

@@ -3,19 +3,19 @@
 from collections.abc import Mapping
 from datetime import date as Date
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from pyspark.sql import DataFrame, SparkSession
 
-from sparkugc.cluster.exchange import Cluster
-from sparkugc.cluster.session import describe_tasks
+from sparkugc.cluster.exchange import Cluster, DurableResults
+from sparkugc.cluster.session import again_if_lost, describe_tasks
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, Settings
 from sparkugc.dataset.build import build_dataset
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol
 from sparkugc.features.shared import FEATURE_TABLES, Features
-from sparkugc.lake.inputs import read_inputs
+from sparkugc.lake.inputs import Inputs, read_inputs
 from sparkugc.lake.model_store import StoredModel
 from sparkugc.progress import Progress
 from sparkugc.ranking.creators import recommended_creators
@@ -50,7 +50,7 @@ class Community:
 
     def __init__(
         self,
-        interactions: DataFrame | None = None,
+        interactions: DataFrame | Inputs | None = None,
         items: DataFrame | None = None,
         *,
         settings: Mapping[str, Any] | Settings | None = None,
@@ -63,14 +63,17 @@ class Community:
         for name in other_inputs.keys() - Input.model_fields.keys():
             raise InputError(f"There is no input {name!r}. {suggestion(name, Input.model_fields)}")
         frames = {"interactions": interactions, "items": items, **other_inputs}
-        given = {name: frame for name, frame in frames.items() if frame is not None}
-        spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
+        given = {name: frame for name, frame in frames.items() if isinstance(frame, DataFrame)}
+        spark = spark or (interactions.sparkSession if isinstance(interactions, DataFrame) else SparkSession.active())
         self.progress = Progress(partial(describe_tasks, spark))
         self._cluster = Cluster(spark, self.settings.broadcast_rows)
         try:
             with self.progress.stage("read"):
-                self._inputs = read_inputs(spark, self.settings, given)
-                self.dataset = build_dataset(self._cluster, self._inputs, self.settings, self.date)
+                is_read = isinstance(interactions, Inputs)
+                self._inputs = cast(Inputs, interactions) if is_read else read_inputs(spark, self.settings, given)
+                self.dataset = again_if_lost(
+                    lambda: build_dataset(self._cluster, self._inputs, self.settings, self.date)
+                )
         except BaseException:
             self.close()
             raise
@@ -115,6 +118,13 @@ class Community:
     @property
     def protocol(self) -> Protocol:
         return Protocol(self._inputs, self.dataset, self.settings, self.date)
+
+    def work_in(self, durable: DurableResults) -> None:
+        """From now on keep the log, and all that follows from it, outside the executors."""
+        lasting = Cluster(self._cluster.spark, self.settings.broadcast_rows, durable)
+        self.dataset = self.dataset.moved_to(lasting)
+        self.features = Features(self.dataset, self.progress)
+        self._cluster.close()
 
     def use_model(self, stored: StoredModel) -> None:
         """Rank with a model from the lake instead of fitting one."""

@@ -14,8 +14,8 @@ from sparkugc import pipeline
 from sparkugc.cluster.session import start_spark
 from sparkugc.config.loading import load_settings
 from sparkugc.errors import InputError
+from sparkugc.lake.output import open_output
 from sparkugc.lake.query import print_query
-from sparkugc.lake.storage import open_storage
 
 TOPICS = ("baking", "birds", "chess", "climbing", "gardens", "jazz", "pottery", "trains")
 USERS, ITEMS, EVENTS, DAYS = 400, 1600, 16_000, 60
@@ -54,11 +54,11 @@ def demo(folder_name: str) -> None:
 
     settings = load_settings(conf)
     spark = start_spark(settings.spark)
-    pipeline.run(spark, settings, now.date())
-    storage = open_storage(spark, str(settings.output.path))
+    pipeline.run(pipeline.Night(spark, settings, now.date(), force=True))
+    output = open_output(spark, settings)
     for title, query in QUERIES.items():
         print(f"\n{title}\n\n{query}\n")
-        print_query(storage, query, "table", sys.stdout)
+        print_query(output, query, "table", sys.stdout)
     print(f'\nAsk your own: sparkugc sql {shlex.quote(str(conf))} "SELECT * FROM latest_fallback LIMIT 5"')
 
 

@@ -18,6 +18,12 @@ class TrainingError(SparkugcError):
     """Training gave no usable model."""
 
 
+class GateError(SparkugcError):
+    """A check before publication refused the run."""
+
+    exit_status = 3
+
+
 class OutputBusyError(SparkugcError):
     """Another run holds the output."""
 

@@ -1,35 +1,126 @@
-"""The commands that publish, and the order of their stages."""
+"""The commands that publish a night's work, and the order of their stages."""
 
-import uuid
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from datetime import UTC, date, datetime, timedelta
+from datetime import date, timedelta
+from functools import cached_property
+from hashlib import sha256
+from importlib.metadata import version
 
 from pyspark.sql import SparkSession
 
+from sparkugc import gates
 from sparkugc.api import Community
+from sparkugc.cluster.session import task_slots
 from sparkugc.config.schema import Settings
-from sparkugc.config.secrets import settings_json
 from sparkugc.dataset.build import start_of
-from sparkugc.errors import InputError
+from sparkugc.errors import InputError, SparkugcError
 from sparkugc.features.shared import FEATURE_TABLES
-from sparkugc.lake.layout import TABLES, check_output_apart
-from sparkugc.lake.manifest import Entry, Manifest
+from sparkugc.lake.inputs import Inputs
+from sparkugc.lake.layout import TABLES
+from sparkugc.lake.manifest import MODEL, Entry
 from sparkugc.lake.model_store import load_model, store_model
+from sparkugc.lake.output import open_output
 from sparkugc.lake.publication import Publication, publishing
-from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.storage import Storage, open_storage
+from sparkugc.lake.retention import remove_expired
+from sparkugc.lake.runs import RunRecord, new_run, read_record
+from sparkugc.lake.workspace import Workspace, clear_workspace
 from sparkugc.progress import log
 from sparkugc.recommenders import recommender_for
 from sparkugc.training.job import check_device
 
 
 @dataclass(frozen=True)
+class Night:
+    """What a command is asked to do."""
+
+    spark: SparkSession
+    settings: Settings
+    day: date
+    force: bool = False
+    inputs: Inputs | None = None  # already read, for several dates
+
+
+def run(night: Night) -> None:
+    with started("run", night) as this:
+        this.check_input()
+        this.train()
+        this.publish_lists()
+
+
+def features(night: Night) -> None:
+    with started("features", night) as this:
+        this.publish(FEATURE_TABLES)
+
+
+def train(night: Night) -> None:
+    with started("train", night) as this:
+        this.check_input()
+        this.train()
+
+
+def recommend(night: Night) -> None:
+    with started("recommend", night) as this:
+        this.check_input()
+        assert this.origin
+        stored = load_model(this.publication.storage, this.origin)
+        log.info("Using the %s model of %s, from run %s.", stored.name, this.origin.run_date, this.origin.run_id)
+        this.record.model, this.record.starting_model = stored.name, this.origin.run_id
+        this.community.use_model(stored)
+        this.publish_lists()
+
+
+@dataclass(frozen=True)
 class Run:
+    night: Night
     community: Community
     publication: Publication
     record: RunRecord
+
+    @cached_property
+    def origin(self) -> Entry | None:
+        """The stored model to rank with, or to go on from."""
+        is_ranking = self.publication.run.command == "recommend"
+        return self.publication.before.newest(MODEL, (self.night.day - timedelta(days=not is_ranking)).isoformat())
+
+    def last_good(self, table: str) -> gates.Record:
+        """The record of the last run of an earlier date that has this table."""
+        day_before = (self.night.day - timedelta(days=1)).isoformat()
+        return read_record(self.publication.output.shelf, self.publication.before.newest(table, day_before))
+
+    def check_input(self) -> None:
+        settings, dataset, publication = self.night.settings, self.community.dataset, self.publication
+        product = MODEL if publication.run.command == "train" else "recommendations"
+        current = read_record(publication.output.shelf, publication.before.latest().get(product))
+        volume = gates.check_volume(dataset, self.last_good(product), settings.gates, settings.train.window_days)
+        gates.enforce([*gates.check_rules(dataset.counts, current, settings.gates), *volume], self.night.force)
+
+    def train(self) -> None:
+        community, settings, record = self.community, self.night.settings, self.record
+        record.model = settings.model.name
+        if self.origin and settings.train.warm_start:
+            community.start_from(load_model(self.publication.storage, self.origin))
+        model = community.model
+        record.starting_model = self.origin.run_id if self.origin and model.is_warm else None
+        record.chosen, record.validation = dict(model.course.chosen), model.course.validation
+        if (last := self.last_good(MODEL)).get("model") == model.name:
+            gates.enforce(gates.check_quality(record.validation, model.is_warm, last, settings.gates), self.night.force)
+        used = recommender_for(model.name).features_used(settings)
+        self.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
+        with community.progress.stage("write model"):
+            store_model(self.publication, community.stored_model())
+
+    def publish_lists(self) -> None:
+        community, settings, publication = self.community, self.night.settings, self.publication
+        self.publish(community.list_tables)
+        if community.dataset.has_times:
+            self.record.chosen["half_life_days"] = community.features.trending.half_life
+        found = gates.measure_lists(publication.storage.read_table(publication.run.folder("recommendations")))
+        self.record.counts = self.record.counts | found
+        faults = gates.check_lists(found, settings.recommend.top_n, self.last_good("recommendations"), settings.gates)
+        gates.enforce(faults, self.night.force)
 
     def publish(self, tables: Iterable[str]) -> None:
         for table in tables:
@@ -38,92 +129,55 @@ class Run:
             with self.community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
                 self.publication.add(table, frame)
 
-    def publish_lists(self) -> None:
-        self.publish(self.community.list_tables)
-        if self.community.dataset.has_times:
-            self.record.chosen["half_life_days"] = self.community.features.trending.half_life
-
-
-def run(spark: SparkSession, settings: Settings, day: date) -> None:
-    with started("run", spark, settings, day) as this:
-        _train(this)
-        this.publish_lists()
-
-
-def features(spark: SparkSession, settings: Settings, day: date) -> None:
-    with started("features", spark, settings, day) as this:
-        this.publish(FEATURE_TABLES)
-
-
-def train(spark: SparkSession, settings: Settings, day: date) -> None:
-    with started("train", spark, settings, day) as this:
-        _train(this)
-
-
-def recommend(spark: SparkSession, settings: Settings, day: date) -> None:
-    storage = open_output(spark, settings)
-    origin = Manifest.read(storage).model_up_to(day.isoformat())
-    if origin is None:
-        raise InputError(f"output.path: {storage.root} has no model up to {day}. Start with `train` or `run`.")
-    stored = load_model(storage, origin)
-    log.info("Using the %s model of %s, from run %s.", stored.name, origin.run_date, origin.run_id)
-    with started("recommend", spark, settings, day) as this:
-        this.record.model, this.record.starting_model = stored.name, origin.run_id
-        this.community.use_model(stored)
-        this.publish_lists()
-
 
 @contextmanager
-def started(command: str, spark: SparkSession, settings: Settings, day: date) -> Iterator[Run]:
+def started(command: str, night: Night) -> Iterator[Run]:
     """Read and check the input, take the output, and publish what the block adds."""
-    entry, record = new_run(command, settings, day)
-    storage = open_output(spark, settings)
+    spark, settings = night.spark, night.settings
+    entry, record = new_run(command, settings, night.day)
+    output = open_output(spark, settings)
+    storage, manifest = output.storage, output.manifest()
+    if command == "recommend" and not manifest.newest(MODEL, entry.run_date):
+        raise InputError(f"output: {storage.root} has no model up to {night.day}. Start with `train` or `run`.")
     if command in ("run", "train"):
         check_device(spark, settings)
     with ExitStack() as stack:
         # Locking writes to the output, so a new one is locked only once the input has proved sound.
-        in_use = Manifest.read(storage).current is not None
+        in_use = manifest.current is not None or storage.exists("_work")
         if in_use:
             stack.enter_context(storage.lock())
-        community = stack.enter_context(read_community(spark, settings, day, record))
+        community = stack.enter_context(read_community(night, record))
         if not in_use:
             stack.enter_context(storage.lock())
-        yield Run(community, stack.enter_context(publishing(storage, entry, record)), record)
+        with publishing(output, entry, record) as publication:
+            this = Run(night, community, publication, record)
+            try:
+                workspace = Workspace(storage, _work_key(this), task_slots(spark))
+                record.resumed = workspace.is_resumed
+                with community.progress.stage("checkpoint"):
+                    community.work_in(workspace)
+                yield this
+            except Exception as error:
+                # The same run would fail the same way, or needs the room.
+                if isinstance(error, SparkugcError) or "No space left on device" in str(error):
+                    clear_workspace(storage)
+                raise
+        clear_workspace(storage)
+        if settings.output.keep_days:
+            remove_expired(output, settings.output.keep_days, entry)
 
 
-def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
-    now = datetime.now(UTC)
-    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
-    return entry, RunRecord(started_at=now, settings=settings_json(settings))
-
-
-def open_output(spark: SparkSession, settings: Settings) -> Storage:
-    check_output_apart(spark, settings)
-    storage = open_storage(spark, str(settings.output.path))
-    Manifest.read(storage)  # Refuses another program's folder, or a newer format, before any work is done.
-    return storage
-
-
-def read_community(spark: SparkSession, settings: Settings, day: date, record: RunRecord) -> Community:
-    community = Community(settings=settings, date=day, spark=spark)
+def read_community(night: Night, record: RunRecord) -> Community:
+    community = Community(night.inputs, settings=night.settings, date=night.day, spark=night.spark)
     dataset = community.dataset
-    log.info(f"{day}: {dataset.user_count:,} users, {dataset.item_count:,} items, {dataset.pair_count:,} pairs.")
-    record.events_before = start_of(day, settings.timezone) if dataset.has_times else None
+    log.info(f"{night.day}: {dataset.user_count:,} users, {dataset.item_count:,} items, {dataset.pair_count:,} pairs.")
+    record.events_before = start_of(night.day, night.settings.timezone) if dataset.has_times else None
     record.counts, record.dropped, record.stage_seconds = dataset.counts, dataset.dropped, community.progress.seconds
     return community
 
 
-def _train(this: Run) -> None:
-    community = this.community
-    this.record.model = community.settings.model.name
-    used = recommender_for(this.record.model).features_used(community.settings)
-    storage = this.publication.storage
-    earlier = Manifest.read(storage).model_up_to((community.date - timedelta(days=1)).isoformat())
-    if earlier and community.settings.train.warm_start:
-        community.start_from(load_model(storage, earlier))
-    model = community.model
-    this.record.starting_model = earlier.run_id if earlier and model.is_warm else None
-    this.record.chosen, this.record.validation = dict(model.course.chosen), model.course.validation
-    this.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
-    with community.progress.stage("write model"):
-        store_model(this.publication, community.stored_model())
+def _work_key(this: Run) -> str:
+    """All that decides a run's intermediate results. Resources do not, so a retry may be given more."""
+    run, settings = this.publication.run, this.night.settings.model_dump(exclude={"spark", "gates", "output"})
+    deciding = [version("sparkugc"), run.command, run.run_date, settings, this.origin and this.origin.run_id]
+    return sha256(json.dumps([*deciding, this.community.dataset.digest()]).encode()).hexdigest()

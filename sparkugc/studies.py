@@ -3,29 +3,29 @@
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from datetime import date
 
-from pyspark.sql import SparkSession
-
-from sparkugc.config.schema import Settings
 from sparkugc.config.secrets import HIDDEN, settings_toml
 from sparkugc.errors import OutputBusyError
 from sparkugc.evaluation.report import render_report, verdict
 from sparkugc.evaluation.tuning import tuned_settings
+from sparkugc.lake.layout import report_file
+from sparkugc.lake.output import open_output
 from sparkugc.lake.publication import publishing
-from sparkugc.lake.runs import RunRecord
+from sparkugc.lake.runs import RunRecord, new_run
 from sparkugc.lake.storage import Storage
-from sparkugc.pipeline import new_run, open_output, read_community
+from sparkugc.pipeline import Night, read_community
 from sparkugc.progress import log
 
 TUNED_FILE = "tuned.toml"
 RETRY_SECONDS = 15
 
 
-def evaluate(spark: SparkSession, settings: Settings, day: date) -> None:
-    entry, record = new_run("evaluate", settings, day)
-    storage = open_output(spark, settings)
-    with read_community(spark, settings, day, record) as community:
+def evaluate(night: Night) -> None:
+    entry, record = new_run("evaluate", night.settings, night.day)
+    output = open_output(night.spark, night.settings)
+    storage = output.storage
+    storage.check_writable()
+    with read_community(night, record) as community:
         comparison = community.evaluate()
     print(
         comparison.ranking.astype({"dimensions": "string"})
@@ -33,17 +33,18 @@ def evaluate(spark: SparkSession, settings: Settings, day: date) -> None:
         .to_string(index=False, float_format="{:.4f}".format, na_rep="")
     )
     print(f"\n{verdict(comparison)}")
-    report, page = f"reports/{entry.run_id}.html", render_report(comparison, entry, record)
-    with _locked_when_free(storage), publishing(storage, entry, record) as publication:
-        for table, frame in comparison.tables(spark).items():
+    report, page = report_file(entry.run_id), render_report(comparison, entry, record)
+    with _locked_when_free(storage), publishing(output, entry, record) as publication:
+        for table, frame in comparison.tables(night.spark).items():
             publication.add(table, frame)
         storage.write(report, page.encode())
     print(f"Report: {storage.url(report)}")
 
 
-def tune(spark: SparkSession, settings: Settings, day: date) -> None:
-    storage = open_output(spark, settings)
-    with read_community(spark, settings, day, RunRecord()) as community:
+def tune(night: Night) -> None:
+    storage = open_output(night.spark, night.settings).storage
+    storage.check_writable()
+    with read_community(night, RunRecord()) as community:
         found = community.tune()
     # A name is the user's text, and must not be able to end its comment.
     lines = (
@@ -51,7 +52,7 @@ def tune(spark: SparkSession, settings: Settings, day: date) -> None:
         f"{tuned.untuned_value:.4f} as given\n"
         for tuned in found
     )
-    text = "".join(lines) + "\n" + settings_toml(tuned_settings(settings, found))
+    text = "".join(lines) + "\n" + settings_toml(tuned_settings(night.settings, found))
     print(text, end="")
     storage.write(TUNED_FILE, text.encode())
     log.info("Wrote %s.", storage.url(TUNED_FILE))

@@ -9,7 +9,9 @@ from sparkugc.cli import main
 
 def command(name, conf, *rest, date="2024-01-01", **settings):
     overrides = [part for key, value in settings.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
-    return main([name, str(conf), *rest, "--date", date, *overrides])
+    return main(
+        [name, str(conf), *rest, *(["--date", date] if name not in ("backfill", "rollback") else []), *overrides]
+    )
 
 
 def current(out):
@@ -18,3 +20,13 @@ def current(out):
 
 def latest(out, table):
     return pd.concat(pd.read_parquet(out / file) for file in current(out)["tables"][table]["files"])
+
+
+def lists_on(out, day, table="recommendations"):
+    lists = pd.read_parquet(out / f"{table}/run_date={day}").drop(columns="run_id")
+    return lists.sort_values(list(lists.columns[:2]), ignore_index=True)
+
+
+def run_on(out, day):
+    """The last row of `runs` for the date."""
+    return pd.read_parquet(out / f"runs/run_date={day}").sort_values("finished_at").iloc[-1]

@@ -11,7 +11,9 @@ from sparkugc.cluster.session import sql_settings
 from sparkugc.errors import InputError, OutputBusyError
 from sparkugc.lake import publication, storage
 from sparkugc.lake.manifest import Entry, Manifest
+from sparkugc.lake.output import Output
 from sparkugc.lake.runs import RunRecord
+from sparkugc.lake.shelves import Folders
 
 DAY = "2024-01-01"
 
@@ -21,7 +23,10 @@ class Killed(BaseException):
 
 
 def publish(store, run_id, tables=("recommendations", "fallback"), day=DAY, command="run"):
-    with store.lock(), publication.publishing(store, Entry(run_id, day, command), RunRecord()) as added:
+    with (
+        store.lock(),
+        publication.publishing(Output(store, Folders(store)), Entry(run_id, day, command), RunRecord()) as added,
+    ):
         for table in tables:
             added.add(table, store.spark.range(3, numPartitions=2))
 
@@ -63,7 +68,8 @@ def test_running_a_date_again_replaces_it_and_keeps_the_replaced_run(store, tmp_
     assert sorted(pd.read_parquet(out / "runs").run_id) == ["first", "second"]
 
 
-def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, tmp_path):
+def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 3)
     with store.lock(), pytest.raises(OutputBusyError):
         publish(store, "second")
     publish(store, "third")
@@ -72,7 +78,7 @@ def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, t
 
 def test_the_lease_of_a_killed_run_expires(store, tmp_path, monkeypatch):
     store.write("_leases/killed", b"")
-    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.001)
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.5)
     with store.lock():
         assert isinstance(store, storage.LocalStorage) or not store.exists("_leases/killed")
 
@@ -153,4 +159,4 @@ def test_the_latest_tables_are_the_last_whole_run_with_later_stages_and_features
         "popularity": "counts", "model": "counts", "recommendations": "lists",
     }  # fmt: skip
     assert manifest.current.run_id == "lists"
-    assert manifest.model_up_to("2024-01-02").run_id == "factors"
+    assert manifest.newest("model", "2024-01-02").run_id == "factors"

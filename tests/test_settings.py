@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from sparkugc.config.loading import load_settings
 from sparkugc.config.schema import Settings
-from sparkugc.config.secrets import settings_json
+from sparkugc.config.secrets import redact, settings_json
 from sparkugc.errors import InputError
 
 ROOT = Path(__file__).parents[1]
@@ -59,6 +59,7 @@ def test_spark_properties_are_flattened_and_prefixed(conf):
         ("evaluate.variants.mine.train.own_items=true", "cannot differ between models"),
         ("evaluate.metric=ndcg@7", "'ndcg@7' is not measured"),
         ("tune.grid.train.l2=[-1]", "tune.grid: train.l2: should be greater"),
+        ("output.path=s3a://me:pw@bucket/out", "output.path holds a password"),
         ("top_n", "write it as key=value"),
     ],
 )
@@ -88,10 +89,12 @@ def test_recorded_settings_hold_no_secret(conf):
         "spark.executor.extraJavaOptions=-Dx=1 -Dfs.s3a.secret.key=hunter2",
         "input.interactions.options.url=jdbc:sqlserver://host;user=me;pwd=hunter2",
         "input.interactions.options.password=hunter2",
-        "input.interactions.path=s3a://me:hunter2@bucket/events?sig=hunter2",
+        "input.interactions.path=s3a://bucket/events?sig=hunter2",
+        "input.items.query=SELECT * FROM jdbc.t WITH (url 'pg://me:hunter3@host', password 'hunter4')",
     ]
     recorded = settings_json(load_settings(conf, overrides))
-    assert "hunter2" not in recorded
+    assert "hunter" not in recorded
+    assert redact("Login with hunter2 failed") == "Login with *** failed"
     assert "bucket/events" in json.loads(recorded)["input"]["interactions"]["path"]
 
 

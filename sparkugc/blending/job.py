@@ -89,7 +89,7 @@ def learn_network(
         kept = [dataset.cluster.keep(reduce(DataFrame.union, each)) for each in ([indexed], own, streamed)]
         examples = gathering(OnSpark(dataset.cluster, graph.parts), kept[0], [kept[1]], [kept[2]])
         learned = exchange(fit, 1, *examples, pack(dataset.cluster.spark.range(1), F.lit(0), 1, "even if none"))
-    network, validation = read_message(collect_blocks(learned)[0])
+    network, validation = read_message(collect_blocks(dataset.cluster.keep(learned))[0])
     return network, validation
 
 

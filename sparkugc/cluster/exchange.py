@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial, reduce
 from itertools import count, groupby
+from typing import Any, Protocol
 
+import numpy as np
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
@@ -38,30 +40,51 @@ COLUMN_TYPES: dict[str, DataType] = {
 }
 
 
-class Cluster:
-    """A session, with the intermediate results that one computation keeps in it."""
+class DurableResults(Protocol):
+    """A place for intermediate results outside the executors."""
 
-    def __init__(self, spark: SparkSession, broadcast_rows: int) -> None:
-        self.spark = spark
-        self.broadcast_rows = broadcast_rows
+    slots: int
+
+    def keep(self, frame: DataFrame) -> DataFrame: ...
+    def discard(self, frame: DataFrame) -> None: ...
+    def remember(self, compute: Callable[[], Any]) -> Any: ...
+
+
+class Cluster:
+    """A session, with the intermediate results that one computation keeps: in `durable`, or else in the executors."""
+
+    def __init__(self, spark: SparkSession, broadcast_rows: int, durable: DurableResults | None = None) -> None:
+        self.spark, self.broadcast_rows, self.durable = spark, broadcast_rows, durable
         self._kept: dict[int, DataFrame] = {}
+        self._cached: list[DataFrame] = []
 
     @property
     def slots(self) -> int:
-        return task_slots(self.spark)
+        return self.durable.slots if self.durable else task_slots(self.spark)
 
     def keep(self, frame: DataFrame) -> DataFrame:
         """Compute now, and cut the lineage, so that many rounds do not grow the plan."""
+        if self.durable:
+            return self.durable.keep(frame)
         kept = frame.localCheckpoint()
         self._kept[id(kept)] = kept
         return kept
 
+    def cache(self, frame: DataFrame) -> DataFrame:
+        """Compute now, and keep the lineage."""
+        self._cached.append(frame.persist())
+        frame.count()
+        return frame
+
     def release(self, *frames: DataFrame) -> None:
-        for frame in frames:
+        """Durable results stay, for a run that resumes this one."""
+        for frame in () if self.durable else frames:
             drop_checkpoint(self._kept.pop(id(frame)))
 
     def close(self) -> None:
         self.release(*self._kept.values())
+        while self._cached:
+            self._cached.pop().unpersist()
 
     def lookup(self, frame: DataFrame, rows: int) -> DataFrame:
         """The smaller side of a join, broadcast only below a fixed size."""
@@ -113,13 +136,26 @@ class OnSpark:
         return self.cluster.keep(blocks)
 
     def release(self, blocks: DataFrame) -> None:
-        self.cluster.release(blocks)
+        (self.cluster.durable.discard if self.cluster.durable else self.cluster.release)(blocks)
 
     def only(self, blocks: DataFrame, *kinds: str) -> DataFrame:
         return only(blocks, *kinds)
 
     def collect(self, blocks: DataFrame) -> list[Block]:
-        return collect_blocks(blocks)
+        if not self.cluster.durable:
+            return collect_blocks(blocks)
+
+        def plain() -> list[Any]:
+            return [
+                (b.to, b.kind, b.sender, {name: a.tolist() for name, a in b.arrays.items()})
+                for b in collect_blocks(blocks)
+            ]
+
+        remembered = self.cluster.durable.remember(plain)
+        return [
+            Block(to, kind, sender, {name: np.array(a) for name, a in arrays.items()})
+            for to, kind, sender, arrays in remembered
+        ]
 
 
 def table_schema(**types: str) -> StructType:

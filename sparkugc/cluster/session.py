@@ -2,18 +2,25 @@
 
 import logging
 import os
+import re
 import shutil
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
+from py4j.protocol import Py4JJavaError
+from pyspark import SparkConf, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.errors import SparkugcError
+from sparkugc.progress import log
 
+Result = TypeVar("Result")
+
+ATTEMPTS = 3
 # The rest of the machine's memory is for the Python workers.
 JVM_SHARE_OF_MEMORY = 0.4
 # Touching fresh memory is a large part of a short job: the JVM and malloc are told to reuse theirs.
@@ -21,9 +28,18 @@ JVM_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTrans
 KEPT_BY_MALLOC = str(2**30)
 
 
-def start_spark(properties: Mapping[str, str]) -> SparkSession:
-    """The caller's session under spark-submit or in a notebook; else one sized to this machine."""
-    started_bare = "PYSPARK_GATEWAY_PORT" not in os.environ and not SparkSession.getActiveSession()
+def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> SparkSession:
+    """The caller's session under spark-submit or in a notebook; else one sized to this machine.
+
+    `defaults` are for a new session, where the caller has not set them.
+    """
+    is_new, is_submitted = not SparkSession.getActiveSession(), "PYSPARK_GATEWAY_PORT" in os.environ
+    started_bare = is_new and not is_submitted
+    if is_new and defaults:
+        if is_submitted:
+            SparkContext._ensure_initialized()
+        given = SparkConf()
+        properties = {**{name: value for name, value in defaults.items() if not given.contains(name)}, **properties}
     if started_bare:
         if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
             raise SparkugcError("Spark needs Java 17 or 21. Install one, or set JAVA_HOME.")
@@ -97,10 +113,44 @@ def describe_tasks(spark: SparkSession) -> str:
     return f", {done} of {total} current tasks finished" if total else ""
 
 
+def again_if_lost(compute: Callable[[], Result]) -> Result:
+    """Spark cannot recompute a local checkpoint whose executor is gone, so all that led to it starts over."""
+    for _ in range(ATTEMPTS - 1):
+        try:
+            return compute()
+        except Py4JJavaError as error:
+            if not re.search(r"Checkpoint block \S+ not found", str(error)):
+                raise
+            log.warning("An executor was lost. Reading the input again.")
+    return compute()
+
+
 def drop_checkpoint(frame: DataFrame) -> None:
     """Free a local checkpoint now. `unpersist` does not, and the JVM's collector may take hours."""
     plan: Any = frame._jdf.queryExecution().logical()
     plan.rdd().unpersist(False)
+
+
+def has_class(spark: SparkSession, name: str) -> bool:
+    session: Any = spark._jsparkSession
+    try:
+        session.sharedState().jarClassLoader().loadClass(name)
+    except Py4JJavaError:
+        return False
+    return True
+
+
+def jar_versions(spark: SparkSession) -> tuple[str, str]:
+    """Scala's, such as 2.13, and Hadoop's."""
+    jvm: Any = spark._jvm
+    scala = jvm.scala.util.Properties.versionNumberString()
+    return scala.rpartition(".")[0], hadoop_classes(spark).util.VersionInfo.getVersion()
+
+
+def iceberg_table(spark: SparkSession, name: str) -> Any:
+    """Iceberg's own object, which can expire snapshots in a session without its SQL extensions."""
+    jvm: Any = spark._jvm
+    return jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(spark._jsparkSession, name)
 
 
 def hadoop_classes(spark: SparkSession) -> Any:

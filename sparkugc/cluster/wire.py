@@ -11,6 +11,7 @@ import pyarrow as pa
 from sparkugc.numeric.blocks import Array, Arrays, Block
 
 BLOCK_SCHEMA = "to int, kind string, sender int, piece int, payload binary"
+BLOCK_COLUMNS = [column.split()[0] for column in BLOCK_SCHEMA.split(",")]
 # Spark counts rows, not bytes, when it fills an Arrow batch or a Parquet page. Small pieces keep
 # both bounded however large a block is.
 PIECE_BYTES = 16 * 1024

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from sparkugc.config.schema import ModelName, Settings, flatten
+from sparkugc.config.secrets import PASSWORD_IN_URL, note_secrets
 from sparkugc.errors import InputError, suggestion
 
 VARIABLE_SECTIONS = ("model", "train", "naive_bayes")
@@ -28,13 +29,20 @@ def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
         raise InputError(f"The configuration {path} is not TOML in UTF-8: {error}.") from None
     for override in overrides:
         _apply(given, override)
+    note_secrets(given)
     settings = parse_settings(given)
     for name in type(settings.input).model_fields:
         source = getattr(settings.input, name)
         if source and not (source.path or source.table or source.query):
             raise InputError(f"input.{name} names no data. Set its path, table or query.")
-    if not settings.output.path:
-        raise InputError("output.path is not set. Name the folder that the tables go to.")
+    if not (settings.output.path or settings.output.database):
+        raise InputError("output.path is not set. Name the folder that the tables go to, or an output.database.")
+    for name, place in (*((f"input.{name}", source) for name, source in settings.input), ("output", settings.output)):
+        if place and PASSWORD_IN_URL.search(place.path or ""):
+            raise InputError(
+                f"{name}.path holds a password, which Spark would write to its logs. "
+                "Give it as a property under [spark], such as hadoop.fs.s3a.secret.key."
+            )
     return settings
 
 

@@ -23,6 +23,7 @@ LIST_METRICS = ("precision", "recall", "ndcg", "map", "mrr", "hit_rate")
 Text = Annotated[str, Field(min_length=1)]
 Count = Annotated[int, Field(ge=1, lt=2**31)]
 Strength = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Days = Annotated[float, Field(gt=0, le=100_000)]
 ListLength = Annotated[int, Field(ge=1, le=MAX_TOP_N)]
 
@@ -43,7 +44,7 @@ class Source(Section):
     path: Text | None = None
     table: Text | None = None
     query: Text | None = None
-    format: Literal["parquet", "csv", "json", "orc"] | None = None
+    format: Literal["parquet", "csv", "json", "orc", "delta", "iceberg"] | None = None
     options: dict[str, str | bool | int | float] = {}
 
     @model_validator(mode="after")
@@ -90,7 +91,9 @@ class Input(Section):
 
 class Output(Section):
     path: Text | None = None
-    format: Literal["parquet"] = "parquet"
+    database: Text | None = None
+    format: Literal["parquet", "delta", "iceberg"] = "parquet"
+    keep_days: int | None = Field(default=None, ge=1, le=100_000)
 
 
 class Model(Section):
@@ -157,6 +160,14 @@ class Recommend(Section):
     creators: ListLength | None = None
 
 
+class Gates(Section):
+    max_quality_drop: Share = 0.5
+    max_volume_drop: Share = 0.7
+    max_length_drop: Share = 0.5
+    new_events: bool = True
+    empty_rules: bool = True
+
+
 class Evaluate(Section):
     protocol: Literal["holdout", "leave_one_out", "next_day"] | None = None
     models: list[Text] = Field(default=list(USUAL_CONTENDERS), min_length=1)
@@ -210,6 +221,7 @@ class Settings(Section):
     train: Train = Train()
     naive_bayes: NaiveBayes = NaiveBayes()
     recommend: Recommend = Recommend()
+    gates: Gates = Gates()
     evaluate: Evaluate = Evaluate()
     tune: Tune = Tune()
     spark: dict[str, str] = {}

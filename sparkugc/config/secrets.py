@@ -2,11 +2,12 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any
 
 import tomli_w
 
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import Settings, flatten
 
 SECRET_NAME = re.compile(
     r"secret|passw|pwd|token|credential(?!s\.provider)|authorization|\bsig\b|signature|[._-]key\b|(api|access|private)key|sas\b",
@@ -14,11 +15,25 @@ SECRET_NAME = re.compile(
 )
 PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s:]*:[^@\s]*(?=@)")
 ASSIGNMENT = re.compile(r"(?<![\w.-])([\w.-]+)=([^&;\s]+)")
+# As in SQL's OPTIONS (password 'x'), or JSON.
+QUOTED_VALUE = re.compile(r"""((?:secret|passw|pwd|token)\w*['"`]?\s*[=:,]?\s*)('[^']*'|"[^"]*")""", re.I)
 HIDDEN = "***"
+# A shorter value would be found in unrelated text.
+SHORTEST_KNOWN = 6
+
+_known_secrets: set[str] = set()
+
+
+def note_secrets(given: Mapping[str, Any]) -> None:
+    """From now on, hide these settings' secret values wherever they turn up, as in a library's message."""
+    values = (str(value) for name, value in flatten(given) if SECRET_NAME.search(name))
+    _known_secrets.update(value for value in values if len(value) >= SHORTEST_KNOWN)
 
 
 def redact(text: str) -> str:
-    return ASSIGNMENT.sub(_hide_value, PASSWORD_IN_URL.sub(HIDDEN, text))
+    for secret in sorted(_known_secrets, key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    return ASSIGNMENT.sub(_hide_value, QUOTED_VALUE.sub(rf"\1'{HIDDEN}'", PASSWORD_IN_URL.sub(HIDDEN, text)))
 
 
 def settings_json(settings: Settings) -> str:
@@ -38,6 +53,6 @@ def _hide_value(assignment: re.Match[str]) -> str:
 def _without_secrets(value: Any, name: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _without_secrets(inner, key) for key, inner in value.items()}
-    if SECRET_NAME.search(name):
+    if SECRET_NAME.search(name) and value is not None:
         return HIDDEN
     return redact(value) if isinstance(value, str) else value

@@ -1,5 +1,6 @@
 """From input tables to a dataset: the cut at the run date, the checks, and the indices."""
 
+from dataclasses import replace
 from datetime import date, datetime, time, timedelta
 from math import ceil, inf
 from zoneinfo import ZoneInfo
@@ -42,11 +43,18 @@ def has_events_before(cluster: Cluster, inputs: Inputs, settings: Settings, day:
         return not inputs.events.where(_before(day, settings.timezone)).isEmpty()
 
 
+def held_inputs(cluster: Cluster, inputs: Inputs, settings: Settings, last: date) -> Inputs:
+    """Parsed once, for all dates up to the last. They keep their lineage, so a lost executor loses nothing."""
+    with sql_settings(cluster.spark, reading_settings(settings)), explained("input"):
+        events = cluster.cache(inputs.events.where(F.col("time").isNull() | _before(last, settings.timezone)))
+        return replace(inputs, events=events, items=inputs.items and cluster.cache(inputs.items))
+
+
 def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> Dataset:
     check_times_are_there(inputs, settings)
     cut = _micros(day, settings.timezone)
     with sql_settings(cluster.spark, reading_settings(settings)):
-        rules = keep_rules(cluster, inputs)
+        rules = keep_rules(cluster, inputs.rules)
         with explained("input.interactions"):
             grouped = cluster.keep(_group_events(inputs, cut, settings.train.window_days))
         counts, dropped = check_events(grouped, start_of(day, settings.timezone), settings)
@@ -103,6 +111,7 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         mean_weight=float(found.weight),
         cut=cut if timed else None,
         idle_days=ceil(min(found.latest, items.agg(F.min("age")).collect()[0][0])) - 1 if timed else 0,
+        last_event_age=found.latest,
         hidden=indexed.where("events = 0").select("user", "item") if found.hidden else None,
         blocked_creators=rules.blocked_creators(readers, creators),
         counts=counts | rules.sizes | {"users": user_count, "items": item_count, "pairs": found.pairs},

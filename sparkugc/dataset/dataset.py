@@ -3,6 +3,9 @@
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from math import inf
+from typing import Any
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -38,6 +41,7 @@ class Dataset:
     cut: int | None = None  # in microseconds since 1970. None: the log has no times.
     # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
     idle_days: int = 0
+    last_event_age: float = inf
     hidden: DataFrame | None = None  # user, item: consumed, but teaching nothing
     blocked_creators: DataFrame | None = None  # user, creator
     # What the input held, and the rows left out by cause.
@@ -56,8 +60,25 @@ class Dataset:
     @contextmanager
     def scoped(self) -> Iterator["Dataset"]:
         """The same log. Whatever is computed from it in the block is freed when the block ends."""
-        with closing(Cluster(self.cluster.spark, self.cluster.broadcast_rows)) as cluster:
+        with closing(Cluster(self.cluster.spark, self.cluster.broadcast_rows, self.cluster.durable)) as cluster:
             yield replace(self, cluster=cluster)
+
+    def digest(self) -> list[str]:
+        """Differs whenever the log, as the run sees it, does."""
+        hashes = (
+            frame.select(F.xxhash64(F.lit(name), *frame.columns).cast("decimal(30,0)").alias("row"))
+            for name, frame in self._frames().items()
+        )
+        total = reduce(DataFrame.union, hashes).agg(F.sum("row")).collect()[0][0]
+        return [str(total), *(frame.schema.simpleString() for frame in self._frames().values())]
+
+    def moved_to(self, cluster: Cluster) -> "Dataset":
+        kept: dict[str, Any] = {name: cluster.keep(frame) for name, frame in self._frames().items()}
+        return replace(self, cluster=cluster, **{"readers": kept["users"]} | kept)
+
+    def _frames(self) -> dict[str, DataFrame]:
+        frames = {name: value for name, value in vars(self).items() if isinstance(value, DataFrame)}
+        return {name: frame for name, frame in frames.items() if name == "users" or frame is not self.users}
 
     def with_ids(self, frame: DataFrame) -> DataFrame:
         """Replace the index columns, such as `user` or `given_item`, by `user_id` or `given_item_id`."""

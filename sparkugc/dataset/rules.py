@@ -1,5 +1,6 @@
 """The site's rules: who is left out, who gets a list, and what a list may hold."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from math import inf
 
@@ -9,7 +10,6 @@ from pyspark.sql import functions as F
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.config.schema import Recommend
-from sparkugc.lake.inputs import Inputs
 from sparkugc.lake.sources import explained
 
 
@@ -63,10 +63,10 @@ class Rules:
         return self.cluster.lookup(self.tables[rule], self.sizes[rule])
 
 
-def keep_rules(cluster: Cluster, inputs: Inputs) -> Rules:
+def keep_rules(cluster: Cluster, sources: Mapping[str, DataFrame]) -> Rules:
     """Read each rule's table once, so that all tables of a run obey the same version of it."""
     tables = {}
-    for name, table in inputs.rules.items():
+    for name, table in sources.items():
         with explained(f"input.{name}"):
             tables[name] = cluster.keep(table.distinct())
     return Rules(cluster, tables, {name: table.count() for name, table in tables.items()})

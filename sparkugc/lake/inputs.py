@@ -75,6 +75,22 @@ def read_rules(frames: Mapping[str, DataFrame], user: DataType, item: DataType) 
     return rules
 
 
+def read_bans(spark: SparkSession, settings: Settings, lists: DataFrame) -> dict[str, DataFrame]:
+    """The rules that forbid something, with the ids of published lists. `excluded_items` are the excluded users'."""
+    sources = {name: source for name, source in settings.input if source}
+    frames = {name: open_source(spark, sources[name], f"input.{name}") for name in sources.keys() & RULE_COLUMNS}
+    frames.pop("target_users", None)
+    types = lists.schema["user_id"].dataType, lists.schema["item_id"].dataType
+    bans = read_rules(frames, *types)
+    if "excluded_users" in bans and settings.input.items:
+        items, _ = _items(open_source(spark, settings.input.items, "input.items"), settings.input.items)
+        made = items.join(
+            bans["excluded_users"], items.creator_id.cast("string") == F.col("user_id").cast("string"), "left_semi"
+        )
+        bans["excluded_items"] = read_rules({"blocked_items": made}, *types)["blocked_items"]
+    return bans
+
+
 def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:
     setting = "input.interactions"
     user = id_column(frame, names.user, f"{setting}.user")

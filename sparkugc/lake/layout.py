@@ -14,21 +14,34 @@ TABLES = (
     "popularity", "coverage", "role_similarity", "cooccurrence",
     "user_vectors", "item_vectors", "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
+# The tables of lists, each with what a list belongs to.
+LIST_KEYS = {
+    "recommendations": ["user_id"],
+    "recommended_creators": ["user_id"],
+    "similar_items": ["item_id"],
+    "fallback": [],
+}
 
 
-def check_output_apart(spark: SparkSession, settings: Settings) -> None:
+def report_file(run_id: str) -> str:
+    return f"reports/{run_id}.html"
+
+
+def check_output_apart(spark: SparkSession, settings: Settings, path: str) -> None:
     def resolved(path: str, setting: str) -> PurePosixPath:
         with explained(setting):
             uri = hadoop_path(spark, path)[1].toUri()
         place = Path(uri.getPath()).resolve() if uri.getScheme() == "file" else uri.getPath()
         return PurePosixPath(f"/{uri.getScheme()}:{uri.getAuthority()}{place}")
 
-    output = resolved(str(settings.output.path), "output.path")
+    output = resolved(path, "output.path")
     for name, source in settings.input:
         if source and source.path:
             given = resolved(source.path, f"input.{name}.path")
-            if output.is_relative_to(given) or any(given.is_relative_to(output / own) for own in (*TABLES, "_staging")):
+            if output.is_relative_to(given) or any(
+                given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs")
+            ):
                 raise InputError(
-                    f"output.path ({settings.output.path}) overlaps input.{name}.path ({source.path}). "
+                    f"output.path ({path}) overlaps input.{name}.path ({source.path}). "
                     "Give the output a folder of its own."
                 )

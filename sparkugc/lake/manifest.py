@@ -1,7 +1,9 @@
 """current.json: which run each table of each date belongs to. Replacing this file is the commit."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
 
 from sparkugc.errors import InputError
 from sparkugc.lake.storage import Storage
@@ -12,6 +14,7 @@ FILE = "current.json"
 MODEL = "model"
 # What these commands publish does not depend on the night's model, so a whole run leaves it standing.
 SIDE_COMMANDS = ("features", "evaluate")
+WHOLE_COMMANDS = ("run", "rollback")
 
 
 @dataclass(frozen=True)
@@ -20,14 +23,18 @@ class Entry:
     run_date: str
     command: str
 
-    def folder(self, table: str) -> str:
-        return f"_runs/{self.run_id}/{table}"
+    def folder(self, table: str = "") -> str:
+        return f"_runs/{self.run_id}/{table}".rstrip("/")
 
 
 @dataclass(frozen=True)
 class Manifest:
     current: Entry | None = None
     dates: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    # Runs that a rollback to an earlier date has passed over. Their dates stay in the tables.
+    withdrawn: frozenset[str] = frozenset()
+    format: str = "parquet"
+    database: str | None = None
 
     @classmethod
     def read(cls, storage: Storage) -> "Manifest":
@@ -40,23 +47,22 @@ class Manifest:
                 day: {table: Entry(run_date=day, **entry) for table, entry in tables.items()}
                 for day, tables in stored["dates"].items()
             }
-            return cls(Entry(stored["run_id"], stored["run_date"], stored["command"]), dates)
+            current = Entry(stored["run_id"], stored["run_date"], stored["command"])
+            withdrawn = frozenset(stored.get("withdrawn", ()))
+            return cls(current, dates, withdrawn, stored.get("format", "parquet"), stored.get("database"))
         except (ValueError, KeyError, TypeError):
             raise InputError(f"output.path: {storage.url(FILE)} is not sparkugc's. Choose another folder.") from None
 
-    def write(self, storage: Storage) -> None:
+    def write(self, storage: Storage, describe: Callable[[str], dict[str, Any]]) -> None:
         assert self.current
-        latest = {table: asdict(entry) | {"path": entry.folder(table)} for table, entry in self.latest().items()}
-        model = latest.pop(MODEL, None)
-        tables = {
-            table: entry
-            | {
-                "files": [
-                    f"{entry['path']}/{name}" for name in storage.children(entry["path"]) if name.endswith(".parquet")
-                ]
-            }
-            for table, entry in latest.items()
+        latest: dict[str, dict[str, Any]] = {
+            table: asdict(entry) | {"path": entry.folder(table)} for table, entry in self.latest().items()
         }
+        model = latest.pop(MODEL, None)
+        for table, entry in latest.items():
+            names = storage.children(entry["path"])
+            entry |= {"files": [f"{entry['path']}/{name}" for name in names if name.endswith(".parquet")]}
+            entry |= describe(table)
         dates = {
             day: {table: {"run_id": entry.run_id, "command": entry.command} for table, entry in entries.items()}
             for day, entries in sorted(self.dates.items())
@@ -64,36 +70,51 @@ class Manifest:
         stored = {
             "format_version": FORMAT_VERSION,
             **asdict(self.current),
-            "tables": tables,
+            "format": self.format,
+            "database": self.database,
+            "tables": latest,
             MODEL: model,
             "dates": dates,
+            "withdrawn": sorted(self.withdrawn & {entry.run_id for entry in self.entries()}),
         }
         storage.write(FILE, json.dumps(stored, indent=1).encode())
+
+    def entries(self) -> Iterable[Entry]:
+        return (entry for entries in self.dates.values() for entry in entries.values())
 
     def after(self, run: Entry, tables: list[str]) -> "Manifest":
         """With this run's tables in place of the date's earlier ones."""
         before = self.dates.get(run.run_date, {})
         # A whole run replaces all that models wrote for the date, so no other model's tables linger.
-        kept = {
-            table: entry for table, entry in before.items() if run.command != "run" or entry.command in SIDE_COMMANDS
-        }
+        is_whole = run.command in WHOLE_COMMANDS
+        kept = {table: entry for table, entry in before.items() if not is_whole or entry.command in SIDE_COMMANDS}
         dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
+        if run.command == "rollback":
+            later = {e.run_id for e in self.entries() if e.run_date > run.run_date and e.command not in SIDE_COMMANDS}
+            return replace(self, current=run, dates=dates, withdrawn=self.withdrawn | later)
         # Readers take the current run for the one whose lists they serve, so an evaluation gives way.
         current = max(run, self.current or run, key=lambda each: (each.command != "evaluate", each.run_date))
-        return Manifest(current, dates)
+        return replace(self, current=current, dates=dates)
 
     def latest(self) -> dict[str, Entry]:
         """Each table's newest date. A whole run ends the tables of earlier models."""
         latest: dict[str, Entry] = {}
-        for _, entries in sorted(self.dates.items()):
-            if any(entry.command == "run" for entry in entries.values()):
+        for entries in self._good().values():
+            if any(entry.command in WHOLE_COMMANDS for entry in entries.values()):
                 latest = {table: entry for table, entry in latest.items() if entry.command in SIDE_COMMANDS}
             latest |= entries
         return latest
 
-    def model_up_to(self, day: str) -> Entry | None:
-        fitted = [other for other, entries in self.dates.items() if other <= day and MODEL in entries]
-        return self.dates[max(fitted)][MODEL] if fitted else None
+    def newest(self, table: str, up_to: str) -> Entry | None:
+        """The last good run up to the date that has this table, or a MODEL."""
+        found = [entries[table] for day, entries in self._good().items() if day <= up_to and table in entries]
+        return found[-1] if found else None
+
+    def _good(self) -> dict[str, dict[str, Entry]]:
+        return {
+            day: {table: entry for table, entry in entries.items() if entry.run_id not in self.withdrawn}
+            for day, entries in sorted(self.dates.items())
+        }
 
 
 def require_known_format(stored: dict[str, int], url: str, newest: int) -> None:

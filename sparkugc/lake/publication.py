@@ -1,7 +1,7 @@
 """Publishing a run whole or not at all.
 
 A run's tables are written once, under `_runs/RUN_ID`, and never change: current.json points there.
-The folders by date are copies, swapped in just before current.json is replaced. A journal names
+The tables by date get their copies just before current.json is replaced. A journal names
 the run in progress, so that whoever next holds the lock can undo one that was killed.
 """
 
@@ -14,19 +14,18 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.secrets import redact
-from sparkugc.errors import InputError
+from sparkugc.errors import GateError
 from sparkugc.lake.manifest import MODEL, Entry, Manifest
+from sparkugc.lake.output import Output
 from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.storage import Storage
 from sparkugc.progress import log
 
 JOURNAL = "_journal.json"
-STAGING = "_staging"
 
 
 class Publication:
-    def __init__(self, storage: Storage, run: Entry) -> None:
-        self.storage, self.run = storage, run
+    def __init__(self, output: Output, run: Entry, before: Manifest) -> None:
+        self.output, self.storage, self.run, self.before = output, output.storage, run, before
         self.tables: list[str] = []
 
     def add(self, table: str, frame: DataFrame) -> None:
@@ -35,77 +34,68 @@ class Publication:
 
 
 @contextmanager
-def publishing(storage: Storage, run: Entry, record: RunRecord) -> Iterator[Publication]:
+def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Publication]:
     """Publish the tables added in the block when it ends well. The caller holds the lock."""
-    _undo_unfinished(storage, RunRecord(), "The run was killed.")
-    before = Manifest.read(storage)
-    _write_journal(storage, run, [])
-    publication = Publication(storage, run)
+    storage, shelf, day = output.storage, output.shelf, run.run_date
+    _undo_unfinished(output, RunRecord(), "failed", "The run was killed.")
+    before = output.manifest()
+    if output.database or output.format != "parquet":
+        shelf.refuse_foreign("runs", "", before)
+    _write_journal(output, run, [], [])
+    publication = Publication(output, run, before)
     try:
         yield publication
         after = before.after(run, publication.tables)
-        old, new = before.dates.get(run.run_date, {}), after.dates[run.run_date]
-        changed = [table for table in old | new if table != MODEL and old.get(table) != new.get(table)]
+        changed, moved = (
+            _differing(before.dates.get(day, {}), after.dates[day]),
+            _differing(before.latest(), after.latest()),
+        )
         for table in changed:
-            if table not in old and storage.exists(_date_folder(table, run.run_date)):
-                raise InputError(
-                    f"output.path: {storage.url(_date_folder(table, run.run_date))} exists, and current.json does not "
-                    "know it. Move it away, or choose another folder."
-                )
-        _write_journal(storage, run, changed)
-        _install(storage, run.run_date, changed, new)
-        record.write(storage, run, "published")
-        after.write(storage)
+            shelf.refuse_foreign(table, day, before)
+        storage.check_lock()
+        _write_journal(output, run, changed, moved)
+        shelf.install(day, changed, after)
+        record.write(shelf, run, "published")
+        _point_latest(output, moved, after)
+        after.write(storage, shelf.describe)
     except BaseException as error:
         # If the output cannot be mended now, the journal stays for the next run.
         with suppress(Exception):
-            _undo_unfinished(storage, record, redact(str(error).strip()[:2000]) or type(error).__name__)
+            reason = redact(str(error).strip()[:2000]) or type(error).__name__
+            _undo_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
         raise
     storage.delete(JOURNAL)
-    log.info("Published run %s for %s in %s.", run.run_id, run.run_date, storage.root)
+    log.info("Published run %s for %s in %s.", run.run_id, run.run_date, output.database or storage.root)
 
 
-def _undo_unfinished(storage: Storage, record: RunRecord, reason: str) -> None:
+def _undo_unfinished(output: Output, record: RunRecord, status: str, reason: str) -> None:
+    storage = output.storage
     if not storage.exists(JOURNAL):
         return
-    journal = json.loads(storage.read(JOURNAL))
+    journal, committed = json.loads(storage.read(JOURNAL)), output.manifest()
     run = Entry(**journal["run"])
-    committed = Manifest.read(storage).dates.get(run.run_date, {})
-    if run not in committed.values():
-        # First, because a full disk needs the room.
-        storage.delete(f"_runs/{run.run_id}")
-        _install(storage, run.run_date, journal["swapping"], committed)
-        record.write(storage, run, "failed", reason)
+    if run not in committed.entries():
+        # First, because a full disk needs the room. A catalog may still point at the files, though.
+        if not journal["swapping"]:
+            storage.delete(run.folder())
+        output.shelf.install(run.run_date, journal["swapping"], committed)
+        if journal["swapping"]:
+            _point_latest(output, journal.get("moving", []), committed)
+        storage.delete(run.folder())
+        record.write(output.shelf, run, status, reason)
     storage.delete(JOURNAL)
 
 
-def _install(storage: Storage, day: str, tables: list[str], entries: dict[str, Entry]) -> None:
-    """Make these tables' folders for the date match the entries. A table without one is removed."""
-    if not storage.renames_folders:
-        for table in tables:
-            folder = _date_folder(table, day)
-            storage.delete(f"{folder}/_SUCCESS")
-            storage.delete(folder)
-            if table in entries:
-                storage.copy_table(entries[table].folder(table), folder)
-        return
-    storage.delete(STAGING)
-    for table in entries.keys() & tables:
-        storage.copy_table(entries[table].folder(table), f"{STAGING}/new/{table}")
+def _differing(old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:
+    return [table for table in old | new if table != MODEL and old.get(table) != new.get(table)]
+
+
+def _point_latest(output: Output, tables: list[str], manifest: Manifest) -> None:
+    latest = manifest.latest()
     for table in tables:
-        folder = _date_folder(table, day)
-        if storage.exists(folder):
-            storage.rename(folder, f"{STAGING}/old/{table}")
-        if table in entries:
-            storage.rename(f"{STAGING}/new/{table}", folder)
-        elif not storage.children(table):
-            storage.delete(table)
-    storage.delete(STAGING)
+        output.shelf.point_latest(table, latest.get(table))
+    output.shelf.point_latest("runs", manifest.current)
 
 
-def _write_journal(storage: Storage, run: Entry, swapping: list[str]) -> None:
-    storage.write(JOURNAL, json.dumps({"run": asdict(run), "swapping": swapping}).encode())
-
-
-def _date_folder(table: str, day: str) -> str:
-    return f"{table}/run_date={day}"
+def _write_journal(output: Output, run: Entry, swapping: list[str], moving: list[str]) -> None:
+    output.storage.write(JOURNAL, json.dumps({"run": asdict(run), "swapping": swapping, "moving": moving}).encode())

@@ -11,27 +11,26 @@ from pyspark.sql.types import NumericType
 
 from sparkugc.errors import InputError
 from sparkugc.lake.layout import TABLES
-from sparkugc.lake.manifest import Manifest
+from sparkugc.lake.output import Output
 from sparkugc.lake.sources import explained, first_lines
-from sparkugc.lake.storage import Storage
 
 MOST_TABLE_ROWS = 1000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
-def print_query(storage: Storage, query: str, layout: str, out: TextIO) -> None:
-    frame = query_tables(storage, query)
+def print_query(output: Output, query: str, layout: str, out: TextIO) -> None:
+    frame = query_tables(output, query)
     try:
         (print_csv if layout == "csv" else print_table)(frame, out)
     except PySparkException as error:
         raise InputError(f"sql: {first_lines(error)}") from None
 
 
-def query_tables(storage: Storage, query: str) -> DataFrame:
+def query_tables(output: Output, query: str) -> DataFrame:
     """`T` holds all dates, and `latest_T` the current run's."""
-    manifest = Manifest.read(storage)
+    storage, manifest = output.storage, output.manifest()
     published = {table for entries in manifest.dates.values() for table in entries}
-    if storage.exists("runs"):
+    if storage.exists(output.shelf.records):
         published.add("runs")
     if not published:
         raise InputError(f"output.path: nothing is published in {storage.root}. Start with `sparkugc run`.")
@@ -41,11 +40,11 @@ def query_tables(storage: Storage, query: str) -> DataFrame:
     words = set(re.findall(r"\w+", query.lower()))
     for table in available:
         if table in words or "show" in words:
-            storage.read_table(table, all_dates=True).createOrReplaceTempView(table)
+            output.shelf.read(table).createOrReplaceTempView(table)
         if table in latest and (f"latest_{table}" in words or "show" in words):
             run = latest[table]
             if table == "runs":
-                frame = storage.read_table(table, all_dates=True).where(F.col("run_id") == run.run_id)
+                frame = output.shelf.read(table).where(F.col("run_id") == run.run_id)
             else:
                 frame = storage.read_table(run.folder(table)).withColumn("run_date", F.lit(run.run_date).cast("date"))
             frame.createOrReplaceTempView(f"latest_{table}")

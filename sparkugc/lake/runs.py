@@ -1,18 +1,23 @@
 """The `runs` table: one small Parquet file for each run."""
 
+import uuid
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from sparkugc.config.schema import Settings
+from sparkugc.config.secrets import settings_json
 from sparkugc.lake.inputs import RULE_COLUMNS
 from sparkugc.lake.manifest import Entry
-from sparkugc.lake.storage import Storage
+from sparkugc.lake.shelves import Shelf, date_folder
 
 TIME = pa.timestamp("us", "UTC")
 COUNTS, FIGURES = pa.map_(pa.string(), pa.int64()), pa.map_(pa.string(), pa.float64())
-INPUT_COUNTS = ("input_rows", "later_events", "events", "pairs", "users", "items", *RULE_COLUMNS)
+COUNTED = ("input_rows", "later_events", "events", "pairs", "users", "items", *RULE_COLUMNS, "lists", "list_rows")
 SCHEMA = pa.schema(
     {
         "run_id": pa.string(),
@@ -21,12 +26,14 @@ SCHEMA = pa.schema(
         "error": pa.string(),
         "model": pa.string(),
         "starting_model": pa.string(),
+        "rolled_back_to": pa.string(),
+        "resumed": pa.bool_(),
         "started_at": TIME,
         "finished_at": TIME,
         "events_before": TIME,
         "settings": pa.string(),
         "chosen": FIGURES,
-        **dict.fromkeys(INPUT_COUNTS, pa.int64()),
+        **dict.fromkeys(COUNTED, pa.int64()),
         "dropped": COUNTS,
         "stage_seconds": FIGURES,
         "validation": FIGURES,
@@ -43,13 +50,24 @@ class RunRecord:
     settings: str | None = None
     model: str | None = None
     starting_model: str | None = None
+    rolled_back_to: str | None = None
+    resumed: bool = False
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     chosen: dict[str, float] = field(default_factory=dict)
     stage_seconds: dict[str, float] = field(default_factory=dict)
     validation: dict[str, float] = field(default_factory=dict)
 
-    def write(self, storage: Storage, run: Entry, status: str, error: str | None = None) -> None:
+    def inherit(self, earlier: Mapping[str, Any], rule_sizes: Mapping[str, int]) -> None:
+        """Of a rollback: later runs are held against the figures of the run that it restores."""
+        self.rolled_back_to, self.events_before = earlier["run_id"], earlier["events_before"]
+        self.model, self.starting_model = earlier["model"], earlier["starting_model"]
+        self.counts = {name: earlier[name] for name in COUNTED if name in earlier.keys() - RULE_COLUMNS} | dict(
+            rule_sizes
+        )
+        self.chosen, self.validation = dict(earlier["chosen"]), dict(earlier["validation"])
+
+    def write(self, shelf: Shelf, run: Entry, status: str, error: str | None = None) -> None:
         row = (
             asdict(self)
             | self.counts
@@ -58,4 +76,34 @@ class RunRecord:
         )
         file = pa.BufferOutputStream()
         pq.write_table(pa.Table.from_pylist([row], SCHEMA), file)
-        storage.write(f"runs/run_date={run.run_date}/{run.run_id}.parquet", file.getvalue().to_pybytes())
+        shelf.storage.write(_file(shelf, run), file.getvalue().to_pybytes())
+        shelf.install_records(run.run_date)
+
+
+def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
+    now = datetime.now(UTC)
+    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
+    return entry, RunRecord(started_at=now, settings=settings_json(settings))
+
+
+def read_record(shelf: Shelf, run: Entry | None) -> dict[str, Any]:
+    """Empty where there is none."""
+    if run is None or not shelf.storage.exists(_file(shelf, run)):
+        return {}
+    return pq.read_table(pa.BufferReader(shelf.storage.read(_file(shelf, run)))).to_pylist()[0]
+
+
+def recorded_runs(shelf: Shelf, up_to: str = "9999") -> dict[str, str]:
+    """Each run's date, by its id."""
+    days = [name.partition("=")[2] for name in shelf.storage.children(shelf.records) if name.startswith("run_date=")]
+    return {
+        name.removesuffix(".parquet"): day
+        for day in days
+        if day <= up_to
+        for name in shelf.storage.children(date_folder(shelf.records, day))
+        if name.endswith(".parquet")
+    }
+
+
+def _file(shelf: Shelf, run: Entry) -> str:
+    return f"{date_folder(shelf.records, run.run_date)}/{run.run_id}.parquet"

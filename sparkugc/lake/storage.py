@@ -5,21 +5,26 @@ import os
 import re
 import shutil
 import threading
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructType
 
-from sparkugc.cluster.session import hadoop_classes, hadoop_path, rename_over
+from sparkugc.cluster.session import hadoop_classes, hadoop_path, rename_over, sql_settings
 from sparkugc.errors import InputError, OutputBusyError
 from sparkugc.lake.sources import explained
 
 OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
-LEASE_SECONDS = 60
+# A lease is renewed every tenth of this.
+LEASE_SECONDS = 30
+# A copy keeps each file's range of ids, by which a reader skips the others.
+FILE_BY_FILE = {"spark.sql.files.openCostInBytes": str(2**40), "spark.sql.files.maxPartitionBytes": str(2**30)}
 
 
 class Storage(ABC):
@@ -33,18 +38,26 @@ class Storage(ABC):
     def url(self, name: str) -> str:
         return f"{self.root}/{name}"
 
-    def read_table(self, name: str, all_dates: bool = False) -> DataFrame:
+    def read_table(self, name: str, all_dates: bool = False, schema: StructType | None = None) -> DataFrame:
         """Dates differ in their columns where a setting or a release added some."""
+        reader = self.spark.read.schema(schema) if schema else self.spark.read
         # Spark takes a path as a pattern.
-        return self.spark.read.option("mergeSchema", all_dates).parquet(
-            re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name))
-        )
+        return reader.option("mergeSchema", all_dates).parquet(re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name)))
 
     def write_table(self, frame: DataFrame, name: str) -> None:
         frame.write.parquet(self.url(name), mode="errorifexists")
 
     def copy_table(self, source: str, target: str) -> None:
-        self.write_table(self.read_table(source), target)
+        with sql_settings(self.spark, FILE_BY_FILE):
+            self.write_table(self.read_table(source), target)
+
+    def check_lock(self) -> None:
+        """Raise if the lock, which the caller took, has since gone to another run."""
+        return
+
+    def check_writable(self) -> None:
+        """As far as that can be told without writing."""
+        return
 
     def busy(self) -> OutputBusyError:
         return OutputBusyError(f"Another run is writing to {self.root}. Wait for it to end, or stop it.")
@@ -77,6 +90,8 @@ class Storage(ABC):
 def open_storage(spark: SparkSession, path: str) -> Storage:
     with explained("output.path"):
         file_system, root = hadoop_path(spark, path)
+        # Wrong credentials and missing buckets show at the first request.
+        file_system.exists(root)
     if root.toUri().getScheme() == "file":
         return LocalStorage(spark, root.toString(), Path(root.toUri().getPath()))
     return HadoopStorage(spark, root, file_system)
@@ -86,9 +101,13 @@ class LocalStorage(Storage):
     def __init__(self, spark: SparkSession, root: str, folder: Path) -> None:
         super().__init__(spark, root)
         self.folder = folder
-        existing = next(path for path in (folder, *folder.parents) if path.exists())
-        if not existing.is_dir():
-            raise InputError(f"output.path: {existing} is a file. Name a folder.")
+        self._existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not self._existing.is_dir():
+            raise InputError(f"output.path: {self._existing} is a file. Name a folder.")
+
+    def check_writable(self) -> None:
+        if not os.access(self._existing, os.W_OK):
+            raise InputError(f"output.path: cannot write to {self._existing}.")
 
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -149,6 +168,7 @@ class HadoopStorage(Storage):
         super().__init__(spark, root.toString().rstrip("/"))
         self._files, self._hadoop = file_system, hadoop_classes(spark)
         self.renames_folders = root.toUri().getScheme() not in OBJECT_STORES
+        self._lease: str | None = None
 
     def exists(self, name: str) -> bool:
         return bool(self._files.exists(self._path(name)))
@@ -184,32 +204,49 @@ class HadoopStorage(Storage):
     @contextmanager
     def lock(self) -> Iterator[None]:
         """Each run writes a lease of its own and then looks for others, so two never both pass."""
-        lease = f"_leases/{uuid.uuid4().hex}"
+        lease = self._lease = f"_leases/{uuid.uuid4().hex}"
         finished = threading.Event()
 
         def renew() -> None:
-            while not finished.wait(LEASE_SECONDS / 6):
-                self.write(lease, b"")
+            while not finished.wait(LEASE_SECONDS / 10):
+                # A store that fails for a moment must not end the renewals.
+                with suppress(Exception):
+                    if self.exists(lease):
+                        self.write(lease, b"")
 
         renewer = threading.Thread(target=renew, daemon=True)
         self.write(lease, b"")
         renewer.start()
         try:
-            # The store's own clock, so that two machines need not agree on the time.
-            renewed = {
-                f"_leases/{status.getPath().getName()}": status.getModificationTime() / 1000
-                for status in self._files.listStatus(self._path("_leases"))
-            }
-            now = renewed.pop(lease)
-            for other, last in renewed.items():
-                if now - last < LEASE_SECONDS:
-                    raise self.busy()
-                self.delete(other)
+            self._outlast_other_leases(lease)
             yield
         finally:
             finished.set()
             renewer.join()
             self.delete(lease)
+
+    def check_lock(self) -> None:
+        if self._lease and not self.exists(self._lease):
+            raise self.busy()
+
+    def _outlast_other_leases(self, own: str) -> None:
+        """A live run shows itself within seconds by renewing its lease. A killed one's is left to expire."""
+        first_seen: dict[str, float] = {}
+        while True:
+            # The store's own clock, so that two machines need not agree on the time.
+            renewed = {
+                f"_leases/{status.getPath().getName()}": status.getModificationTime() / 1000
+                for status in self._files.listStatus(self._path("_leases"))
+                if not status.getPath().getName().startswith(".")
+            }
+            now = renewed.pop(own, None)
+            if now is None or any(first_seen.setdefault(other, last) != last for other, last in renewed.items()):
+                raise self.busy()
+            if all(now - last >= LEASE_SECONDS for last in renewed.values()):
+                break
+            time.sleep(LEASE_SECONDS / 30)
+        for other in renewed:
+            self.delete(other)
 
     def _path(self, name: str) -> Any:
         return self._hadoop.fs.Path(self.url(name))

@@ -1,0 +1,80 @@
+"""Opening the output: the folder that holds each run's own files, and the tables by date."""
+
+from dataclasses import dataclass, replace
+
+from pyspark.sql import SparkSession
+
+from sparkugc.cluster.connectors import check_connectors
+from sparkugc.config.schema import Settings
+from sparkugc.errors import InputError
+from sparkugc.lake.catalog import Catalog, identifier
+from sparkugc.lake.layout import check_output_apart
+from sparkugc.lake.manifest import Manifest
+from sparkugc.lake.shelves import Folders, Shelf
+from sparkugc.lake.sources import explained
+from sparkugc.lake.storage import Storage, open_storage
+from sparkugc.lake.table_formats import Delta, Iceberg
+
+
+@dataclass(frozen=True)
+class Output:
+    storage: Storage
+    shelf: Shelf
+    format: str = "parquet"
+    database: str | None = None
+
+    def manifest(self) -> Manifest:
+        found = Manifest.read(self.storage)
+        # Parquet folders can enter a catalog later. The other formats' tables are in one place or the other.
+        moved = found.database != self.database and (found.database or self.format != "parquet")
+        if found.current and (found.format != self.format or moved):
+            place = f"database {found.database!r}" if found.database else "no database"
+            raise InputError(
+                f"output: {self.storage.root} was written with format {found.format!r} and {place}. "
+                "Keep those settings, or choose another place."
+            )
+        return replace(found, format=self.format, database=self.database)
+
+
+def open_output(spark: SparkSession, settings: Settings, may_create: bool = True) -> Output:
+    check_connectors(spark, settings)
+    chosen, catalog = settings.output, None
+    if chosen.database:
+        catalog = Catalog(spark, ".".join(map(identifier, chosen.database.split("."))))
+        _check_catalog(spark, chosen.database, chosen.format)
+        if may_create:
+            catalog.create_database()
+    with explained("output.database"):
+        path = chosen.path or (catalog and (location := catalog.location()) and f"{location}/sparkugc")
+    if not path:
+        raise InputError(
+            f"output.database: {chosen.database} has no location. Set output.path to a folder for each run's own files."
+        )
+    check_output_apart(spark, settings, path)
+    storage = open_storage(spark, path)
+    if chosen.format == "parquet":
+        shelf: Shelf = Folders(storage, catalog)
+    else:
+        shelf = Delta(storage, catalog, chosen.keep_days) if chosen.format == "delta" else Iceberg(storage, catalog)
+    output = Output(storage, shelf, chosen.format, chosen.database)
+    output.manifest()  # Refuses another program's folder, or a newer format, before any work is done.
+    return output
+
+
+def _check_catalog(spark: SparkSession, database: str, table_format: str) -> None:
+    name = database.split(".")[0] if "." in database else spark.catalog.currentCatalog()
+    plugin = spark.conf.get(f"spark.sql.catalog.{name}", None) or ""
+    if name != "spark_catalog" and not plugin:
+        raise InputError(f"output.database: Spark has no catalog {name!r}. Define spark.sql.catalog.{name}.")
+    if table_format == "iceberg" and "iceberg" not in plugin.lower():
+        raise InputError(
+            f"output.database: {name} is no Iceberg catalog. "
+            "Name one as catalog.db, and define it in spark.sql.catalog.NAME."
+        )
+    if table_format != "iceberg" and plugin.endswith("iceberg.spark.SparkCatalog"):
+        raise InputError(f'output.database: {name} is an Iceberg catalog. Set output.format = "iceberg".')
+    if name == "spark_catalog" and spark.conf.get("spark.sql.catalogImplementation") != "hive":
+        raise InputError(
+            "output.database: this session's catalog is in memory, and would lose the tables when it ends. "
+            "Set spark.sql.catalogImplementation = hive."
+        )

@@ -1,0 +1,47 @@
+"""Removing old runs. It goes by the runs' own records, so it touches nothing that no run wrote."""
+
+from dataclasses import replace
+from datetime import date, timedelta
+
+from sparkugc.lake.layout import TABLES, report_file
+from sparkugc.lake.manifest import SIDE_COMMANDS, Entry
+from sparkugc.lake.output import Output
+from sparkugc.lake.runs import recorded_runs
+from sparkugc.progress import log
+
+
+def remove_expired(output: Output, keep_days: int, just_published: Entry) -> None:
+    """Days count back from the current run's date. The tables and the model that are being served stay.
+
+    The caller holds the lock. If this is killed, the next run finishes it.
+    """
+    storage, shelf, before = output.storage, output.shelf, output.manifest()
+    assert before.current
+    last_expired = (date.fromisoformat(before.current.run_date) - timedelta(days=keep_days)).isoformat()
+    served = [entry for entry in before.latest().values() if entry.command not in SIDE_COMMANDS]
+    stored = set(storage.children("_runs")) - {entry.run_id for entry in (*served, before.current, just_published)}
+    expired = {run_id: day for run_id, day in recorded_runs(shelf, last_expired).items() if run_id in stored}
+    if not expired:
+        return
+    dates = {
+        day: kept
+        for day, entries in before.dates.items()
+        if (kept := {table: entry for table, entry in entries.items() if entry.run_id not in expired})
+    }
+    after = replace(before, dates=dates)
+    after.write(storage, shelf.describe)
+    touched: set[str] = set()
+    for run_id, day in expired.items():
+        own = set(TABLES).intersection(storage.children(f"_runs/{run_id}"))
+        shelf.install(day, sorted(own - dates.get(day, {}).keys()), after)
+        touched |= own
+    for table in sorted(touched):
+        if table not in after.latest():
+            shelf.point_latest(table, None)
+        shelf.purge(table)
+    # Purging may have ended the snapshots that it named.
+    after.write(storage, shelf.describe)
+    for run_id in expired:
+        storage.delete(report_file(run_id))
+        storage.delete(f"_runs/{run_id}")
+    log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)

@@ -1,0 +1,146 @@
+"""Delta and Iceberg tables, in which replacing a date is one commit."""
+
+from abc import abstractmethod
+from hashlib import sha256
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.cluster.connectors import CLASSES
+from sparkugc.cluster.session import iceberg_table, sql_settings
+from sparkugc.errors import InputError
+from sparkugc.lake.catalog import MARK, Catalog, identifier
+from sparkugc.lake.manifest import Entry, Manifest
+from sparkugc.lake.shelves import Shelf, date_folder
+from sparkugc.lake.storage import FILE_BY_FILE, Storage
+
+
+class TableFormat(Shelf):
+    """In `catalog` if there is one, and else in the folder OUTPUT/T."""
+
+    using: str
+    properties: dict[str, str]
+
+    def __init__(self, storage: Storage, catalog: Catalog | None) -> None:
+        super().__init__(storage)
+        self.catalog, self.names = catalog, catalog or self._by_path()
+
+    def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
+        if self.catalog:
+            self.catalog.refuse_foreign(table)
+        elif self.storage.children(table) and not (
+            self.names.exists(table) and self.names.is_marked(self.names.name(table))
+        ):
+            raise InputError(
+                f"output.path: {self.storage.url(table)} exists, and no run wrote it. Choose another folder."
+            )
+
+    def install(self, day: str, tables: list[str], manifest: Manifest) -> None:
+        for table in tables:
+            if run := manifest.dates.get(day, {}).get(table):
+                self._replace(table, day, run.folder(table))
+            elif self.names.exists(table):
+                self.names.sql(f"DELETE FROM {self.names.name(table)} WHERE run_date = DATE {{}}", day)
+
+    def install_records(self, day: str) -> None:
+        self._replace("runs", day, date_folder(self.records, day))
+
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        if self.catalog:
+            self.catalog.point_view(table, run)
+
+    def read(self, table: str) -> DataFrame:
+        return self.spark.table(self.names.name(table))
+
+    def _replace(self, table: str, day: str, folder: str) -> None:
+        name, run_date = self.names.name(table), F.lit(day).cast("date")
+        with sql_settings(self.spark, FILE_BY_FILE):
+            rows = self.storage.read_table(folder, all_dates=table == "runs")
+            self.names.fit(name, rows.schema, self.using, **self.properties)
+            given = {column: F.col(column) for column in rows.columns} | {"run_date": run_date}
+            columns = (
+                given.get(field.name, F.lit(None).cast(field.dataType)).alias(field.name)
+                for field in self.read(table).schema
+            )
+            rows.select(*columns).writeTo(name).overwrite(F.col("run_date") == run_date)
+
+    @abstractmethod
+    def _by_path(self) -> Catalog: ...
+
+
+class DeltaPaths(Catalog):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage.spark, "delta")
+        self.storage = storage
+
+    def name(self, table: str) -> str:
+        return f"delta.{identifier(self.storage.url(table))}"
+
+    def exists(self, table: str) -> bool:
+        return any(name.endswith(".json") for name in self.storage.children(f"{table}/_delta_log"))
+
+
+class Delta(TableFormat):
+    using = "delta"
+
+    def __init__(self, storage: Storage, catalog: Catalog | None, keep_days: int | None) -> None:
+        super().__init__(storage, catalog)
+        # The log holds the least and greatest id of each file.
+        self.properties = {"delta.logRetentionDuration": f"interval {keep_days} days"} if keep_days else {}
+
+    def describe(self, table: str) -> dict[str, Any]:
+        return {"snapshot": self.spark.sql(f"DESCRIBE HISTORY {self.names.name(table)} LIMIT 1").collect()[0].version}
+
+    def purge(self, table: str) -> None:
+        with sql_settings(self.spark, {"spark.databricks.delta.retentionDurationCheck.enabled": "false"}):
+            self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN 0 HOURS")
+
+    def _by_path(self) -> Catalog:
+        return DeltaPaths(self.storage)
+
+
+class Iceberg(TableFormat):
+    using = "iceberg"
+    properties = {  # noqa: RUF012
+        # Otherwise all of a date's rows would be shuffled into one task, out of their order.
+        "write.distribution-mode": "none",
+        "write.metadata.metrics.default": "full",
+        "write.metadata.delete-after-commit.enabled": "true",
+    }
+
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        """A table, since not every Iceberg catalog has views."""
+        if not self.catalog:
+            return
+        name = self.catalog.name(f"latest_{table}")
+        if run is None or not self.catalog.exists(table):
+            self.spark.sql(f"DROP TABLE IF EXISTS {name} PURGE")
+            return
+        rows = self.read(table).where(
+            (F.col("run_date") == F.lit(run.run_date).cast("date")) & (F.col("run_id") == run.run_id)
+        )
+        writer = rows.writeTo(name).using(self.using)
+        for key, value in (self.properties | {MARK: "true"}).items():
+            writer = writer.tableProperty(key, value)
+        writer.createOrReplace()
+
+    def describe(self, table: str) -> dict[str, Any]:
+        return {"snapshot": iceberg_table(self.spark, self.names.name(table)).currentSnapshot().snapshotId()}
+
+    def purge(self, table: str) -> None:
+        for name in filter(self.names.exists, (table, f"latest_{table}")):
+            iceberg_table(self.spark, self.names.name(name)).expireSnapshots().expireOlderThan(2**62).commit()
+
+    def _by_path(self) -> Catalog:
+        """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""
+        name = f"sparkugc_{sha256(self.storage.root.encode()).hexdigest()[:12]}"
+        properties = {
+            "": CLASSES["iceberg"],
+            ".type": "hadoop",
+            ".warehouse": self.storage.root,
+            ".cache-enabled": "false",
+        }
+        for key, value in properties.items():
+            self.spark.conf.set(f"spark.sql.catalog.{name}{key}", value)
+        return Catalog(self.spark, name)

@@ -1,0 +1,64 @@
+"""Servers and jobs as processes of their own, on loopback."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+BIN = Path(sys.executable).parent
+# A session in the tests' own process leaves variables that would make a child take it for its own.
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYSPARK", "SPARK"))} | {
+    "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
+    "SPARK_LOCAL_IP": "127.0.0.1",
+}
+# Tiny inputs never repay the optimising compiler.
+QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=400m"
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return found
+
+
+def is_listening(port):
+    with socket.socket() as client:
+        return client.connect_ex(("127.0.0.1", port)) == 0
+
+
+@contextmanager
+def running(arguments, log, **options):
+    """The process and all that it starts end with the block."""
+    with log.open("w") as file:
+        process = subprocess.Popen(
+            list(map(str, arguments)),
+            stdout=file,
+            stderr=file,
+            start_new_session=True,
+            **{"env": ENVIRONMENT} | options,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+def finish(arguments, log, **options):
+    """Run to a good end, and give what was printed."""
+    with running(arguments, log, **options) as process:
+        assert process.wait() == 0, log.read_text()[-4000:]
+    return log.read_text()

@@ -1,0 +1,237 @@
+"""Delta, Iceberg, the Hive metastore and S3, through their real jars and a real S3 server."""
+
+import json
+import sys
+
+import duckdb
+import pytest
+from commands import command
+from logs import forum
+from processes import QUICK_JVM, ROOT, finish, free_port, is_listening, running, wait_until
+
+from sparkugc.cluster.connectors import DELTA_PROPERTIES
+from sparkugc.cluster.session import start_spark
+from sparkugc.config.loading import load_settings
+from sparkugc.lake import storage
+from sparkugc.lake.manifest import Manifest
+from sparkugc.lake.output import open_output
+
+BRIEF = "[model]\nname = 'popularity'\n[recommend]\ntop_n = 3"
+DAYS = ["2023-12-29", "2023-12-30", "2023-12-31"]
+LOG = forum(users=30, days=8, posts_a_day=6, events_a_day=60)
+JARS = sorted(map(str, (ROOT / "build/jars").glob("*.jar")))
+SECRET = "correct-horse-battery"
+
+
+@pytest.fixture(scope="module")
+def s3(tmp_path_factory):
+    """Spark's properties for a SeaweedFS server that has the bucket `lake`."""
+    folder = tmp_path_factory.mktemp("s3")
+    identity = {
+        "name": "test",
+        "credentials": [{"accessKey": "test-access", "secretKey": SECRET}],
+        "actions": ["Admin", "Read", "Write", "List"],
+    }
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    ports = {
+        f"{part}.port{kind}": free_port() for part in ("master", "volume", "filer", "s3") for kind in ("", ".grpc")
+    }
+    weed = ROOT / "build/seaweedfs/bin/weed"
+    server = [
+        weed,
+        "server",
+        "-s3",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        f"-dir={folder}",
+        f"-s3.config={folder}/s3.json",
+    ]
+    server += [
+        "-master.volumeSizeLimitMB=64",
+        "-volume.max=100",
+        "-master.telemetry=false",
+        *(f"-{name}={port}" for name, port in ports.items()),
+    ]
+    with running(server, folder / "server.log", cwd=folder):
+        wait_until(lambda: is_listening(ports["s3.port"]))
+        (folder / "commands").write_text("s3.bucket.create -name lake\n")
+        master = f"-master=127.0.0.1:{ports['master.port']}.{ports['master.port.grpc']}"
+        with (folder / "commands").open() as commands:
+            finish([weed, "shell", master], folder / "shell.log", stdin=commands, cwd=folder)
+        yield {
+            "spark.hadoop.fs.s3a.endpoint": f"http://127.0.0.1:{ports['s3.port']}",
+            "spark.hadoop.fs.s3a.endpoint.region": "us-east-1",
+            "spark.hadoop.fs.s3a.path.style.access": "true",
+            "spark.hadoop.fs.s3a.aws.credentials.provider": "org.apache.hadoop.fs.s3a.SimpleAWSCredentialsProvider",
+            "spark.hadoop.fs.s3a.access.key": "test-access",
+            "spark.hadoop.fs.s3a.secret.key": SECRET,
+        }
+
+
+@pytest.fixture(scope="module")
+def spark(s3, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("warehouse")
+    return start_spark(
+        {
+            "spark.jars": ",".join(JARS),
+            "spark.sql.shuffle.partitions": "2",
+            "spark.driver.extraJavaOptions": f"{QUICK_JVM} -Dderby.system.home={folder}",
+            "spark.databricks.delta.snapshotPartitions": "1",
+            "spark.sql.catalogImplementation": "hive",
+            "spark.sql.warehouse.dir": f"{folder}/hive",
+            "spark.sql.catalog.ice": "org.apache.iceberg.spark.SparkCatalog",
+            "spark.sql.catalog.ice.type": "hadoop",
+            "spark.sql.catalog.ice.warehouse": f"{folder}/ice",
+            **DELTA_PROPERTIES,
+            **s3,
+        }
+    )
+
+
+def configuration(folder, **output):
+    conf = LOG.write(folder, BRIEF)
+    conf.write_text(
+        conf.read_text().partition("[output]")[0]
+        + "[output]\n"
+        + "".join(f"{key} = {json.dumps(value)}\n" for key, value in output.items())
+    )
+    return conf
+
+
+@pytest.mark.parametrize(
+    ("table_format", "place"),
+    [
+        ("parquet", {"database": "plain"}),
+        ("parquet", {"path": "s3a://lake/plain"}),
+        ("delta", {"path": "it's {here}"}),
+        ("delta", {"database": "deltas", "path": "s3a://lake/deltas"}),
+        ("iceberg", {"path": "s3a://lake/icebergs"}),
+        ("iceberg", {"database": "ice.lists"}),
+    ],
+)
+def test_each_format_and_place_takes_nights_a_failure_a_rollback_and_retention(
+    spark, tmp_path, monkeypatch, capsys, table_format, place
+):
+    monkeypatch.chdir(tmp_path)
+    place = {
+        key: f"{tmp_path}/{value}" if key == "path" and ":" not in value else value for key, value in place.items()
+    }
+    conf, database = configuration(tmp_path, format=table_format, **place), place.get("database")
+
+    def by_date():
+        name = (
+            f"{database}.recommendations"
+            if database
+            else f"{place['path']}/recommendations".replace("{", r"\{" if table_format == "parquet" else "{")
+        )
+        table = spark.table(name) if database else spark.read.format(table_format).load(name)
+        return {str(day): run for day, run in sorted(table.select("run_date", "run_id").distinct().collect())}
+
+    def served():
+        output = open_output(spark, load_settings(conf))
+        entry = json.loads(output.storage.read("current.json"))["tables"]["recommendations"]
+        assert ("snapshot" in entry) == (table_format != "parquet")
+        if database:
+            assert [
+                row.run_id
+                for row in spark.table(f"{database}.latest_recommendations").select("run_id").distinct().collect()
+            ] == [entry["run_id"]]
+        return entry["run_id"]
+
+    assert command("run", conf, date=DAYS[0]) == 0
+    first = served()
+    assert command("run", conf, date=DAYS[1], recommend__explain="true") == 0
+    second = served()
+    with monkeypatch.context() as patch:
+        patch.setattr(Manifest, "write", lambda *arguments: 1 / 0)
+        assert command("run", conf, date=DAYS[1]) == 1
+    assert (by_date(), served()) == ({DAYS[0]: first, DAYS[1]: second}, second)
+
+    assert command("rollback", conf, "--to", first, output__keep_days=1) == 0
+    assert by_date()[DAYS[0]] == served() != first
+    (tmp_path / "excluded.csv").write_text("user_id\n7\n")
+    assert (
+        command("run", conf, date=DAYS[2], output__keep_days=1, input__excluded_users__path=tmp_path / "excluded.csv")
+        == 0
+    )
+    assert by_date() == {DAYS[2]: served()}
+    capsys.readouterr()
+    assert (
+        command(
+            "sql",
+            conf,
+            "SELECT count_if(status = 'published'), count(*), (SELECT count(*) FROM fallback) FROM runs",
+            "--format",
+            "csv",
+        )
+        == 0
+    )
+    assert capsys.readouterr().out.split()[-1] == "4,5,3"
+
+    output = open_output(spark, load_settings(conf))
+    folders = {output.storage.root, *([output.shelf.catalog.location()] if database else [])}
+    files = spark.read.options(recursiveFileLookup=True, pathGlobFilter="*.parquet").schema("user_id long")
+    stored = files.parquet(*(folder.replace("{", r"\{").replace("}", r"\}") for folder in folders))
+    assert {row.user_id for row in stored.where("user_id IN (7, 8)").collect()} == {8}
+    if place == {"database": "plain"}:
+        pattern = output.storage.folder / "recommendations/*/*.parquet"
+        assert duckdb.execute("SELECT DISTINCT run_id FROM read_parquet(?)", [str(pattern)]).fetchall() == [(served(),)]
+
+
+@pytest.mark.parametrize("table_format", ["delta", "iceberg"])
+def test_input_tables_are_read_without_their_deleted_rows(spark, tmp_path, capsys, table_format):
+    name = {"delta": "default.events", "iceberg": "ice.site.events"}[table_format]
+    spark.read.parquet(str(configuration(tmp_path).with_name("events.parquet"))).writeTo(name).using(
+        table_format
+    ).create()
+    spark.sql(f"DELETE FROM {name} WHERE user_id = 7")
+    path = spark.sql(f"DESCRIBE EXTENDED {name}").where("col_name = 'Location'").head().data_type
+    conf, rows = configuration(tmp_path, path=str(tmp_path / "out")), (LOG.events.user_id != 7).sum()
+    for source in ({"table": name}, {"path": path, "format": table_format}):
+        assert command("check", conf, **{f"input__interactions__{key}": value for key, value in source.items()}) == 0
+        assert f"{rows:,} input_rows" in capsys.readouterr().out
+    assert command("check", conf, input__interactions__path=path) == 2
+    assert f'format = "{table_format}"' in capsys.readouterr().err
+
+
+def test_someone_elses_table_is_never_replaced(spark, tmp_path, capsys):
+    spark.sql("CREATE DATABASE theirs")
+    spark.sql("CREATE TABLE theirs.fallback USING parquet AS SELECT 1 AS mine")
+    assert command("run", configuration(tmp_path, database="theirs")) == 2
+    assert "no run wrote it" in capsys.readouterr().err
+    assert spark.table("theirs.fallback").head().mine == 1
+
+
+def test_on_s3_a_live_run_refuses_a_second_and_a_killed_one_does_not(spark, tmp_path, monkeypatch):
+    monkeypatch.setattr(storage, "LEASE_SECONDS", 6)
+    conf, store = configuration(tmp_path, path="s3a://lake/locked"), storage.open_storage(spark, "s3a://lake/locked")
+    with store.lock():
+        assert command("features", conf) == 1
+    store.write("_leases/killed", b"")
+    assert command("features", conf) == 0
+    assert store.exists("popularity/run_date=2024-01-01/_SUCCESS")
+
+
+def test_the_bare_command_sets_up_delta_and_the_metastore_and_tells_no_secret(s3, tmp_path):
+    conf = configuration(tmp_path, database="bare", format="delta", path="s3a://lake/bare")
+    properties = s3 | {
+        "spark.jars": ",".join(JARS),
+        "spark.driver.extraJavaOptions": QUICK_JVM,
+        "spark.databricks.delta.snapshotPartitions": "1",
+    }
+    conf.write_text(
+        conf.read_text() + "[spark]\n" + "".join(f'"{key}" = "{value}"\n' for key, value in properties.items())
+    )
+    sparkugc = [sys.executable, "-m", "sparkugc"]
+    printed = finish([*sparkugc, "run", conf, "--date", DAYS[0]], tmp_path / "run.log", cwd=tmp_path)
+    printed += finish(
+        [*sparkugc, "sql", conf, "SELECT status, settings FROM bare.latest_runs"], tmp_path / "sql.log", cwd=tmp_path
+    )
+    with running(
+        [*sparkugc, "run", conf, "--set", f"spark.hadoop.fs.s3a.secret.key={SECRET}-wrong"],
+        tmp_path / "wrong.log",
+        cwd=tmp_path,
+    ) as wrong:
+        assert wrong.wait() == 2
+    assert "published" in printed
+    assert SECRET not in printed + (tmp_path / "wrong.log").read_text()
