@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import replace
 from datetime import date
+from itertools import islice
 
 from pyspark.sql import DataFrame, SparkSession, Window
 from pyspark.sql import functions as F
@@ -47,17 +48,19 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
 
 
 def _find(output: Output, run_id: str) -> Entry:
-    storage = output.storage
-    candidates = {
-        other: Entry(other, day, "run")
-        for other, day in recorded_runs(output.shelf).items()
-        if other == run_id or not storage.exists(f"_runs/{run_id}")
-    }
-    usable = [other for other, run in candidates.items() if storage.exists(run.folder("recommendations"))]
-    if run_id not in usable or read_record(output.shelf, candidates[run_id])["status"] != "published":
-        recent = f" Recent ones: {', '.join(sorted(usable)[:-4:-1])}." if usable else ""
-        raise InputError(f"--to: no published run {run_id!r} still has its lists in {storage.root}.{recent}")
-    return candidates[run_id]
+    runs = {other: Entry(other, day, "run") for other, day in recorded_runs(output.shelf).items()}
+
+    def is_usable(other: str) -> bool:
+        has_lists = other in runs and output.storage.exists(runs[other].folder("recommendations"))
+        return has_lists and read_record(output.shelf, runs[other])["status"] == "published"
+
+    if not is_usable(run_id):
+        recent = ", ".join(islice(filter(is_usable, sorted(runs, reverse=True)), 3))
+        raise InputError(
+            f"--to: no published run {run_id!r} still has its lists in {output.storage.root}. "
+            f"The newest that do: {recent or 'none'}."
+        )
+    return runs[run_id]
 
 
 def _scrubbed(frame: DataFrame, table: str, rules: Rules) -> DataFrame:

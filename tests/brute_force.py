@@ -56,7 +56,7 @@ class Site:
         return kept
 
     def naive_bayes(self, settings, smoothing):
-        """user -> item -> score, for the items that anyone consumed."""
+        """user -> item -> the score's terms by history item, for the items that anyone consumed."""
         c, kept, items = self.counts(settings), self.cooccurrence(settings), self.consumers
         companions = {i: sum(c[i, j] for j in items if j != i) for i in items}
         if settings.estimate == "share":
@@ -67,13 +67,13 @@ class Site:
             mean = sum(companions.values()) / max(sum(c[i, i] for i in items), 1)
             whole = {i: companions[i] + settings.shrinkage * mean for i in items}
 
-        def score(user, i):
+        def terms(user, i):
             mix = min(smoothing.get(user, settings.smoothing), 1 - 1e-6)
-            return math.log(p[i]) + sum(
-                (self.n[user, j] if settings.count_repeats else 1)
+            return {"prior": math.log(p[i])} | {
+                j: (self.n[user, j] if settings.count_repeats else 1)
                 * math.log(1 + mix * c[i, j] / whole[i] / ((1 - mix) * p[j]))
                 for j in self.history[user]
                 if (j, i) in kept
-            )
+            }
 
-        return {user: {i: score(user, i) for i in items} for user in self.users if self.history[user]}
+        return {user: {i: terms(user, i) for i in items} for user in self.users if self.history[user]}

@@ -44,7 +44,7 @@ def test_features_and_naive_bayes_equal_their_definitions(spark, seed):
     log = random_log(seed)
     smoothing = {"u1": 0.0, "u2": 1.0, "u3": 0.1, "nobody": 0.3}
     preferences = frame(spark, pd.DataFrame(smoothing.items(), columns=["user_id", "smoothing"]))
-    settings = {**SETTINGS[seed], "model": {"name": "naive_bayes"}}
+    settings = {**SETTINGS[seed], "model": {"name": "naive_bayes"}, "recommend": {"explain": True}}
     with Community(*log.frames(spark), preferences=preferences, settings=settings) as community:
         site, chosen = Site(log, community.settings.train.own_items), community.settings.naive_bayes
         assert by_key(community.table("popularity")) == site.popularity()
@@ -53,16 +53,21 @@ def test_features_and_naive_bayes_equal_their_definitions(spark, seed):
         assert by_key(community.table("cooccurrence"), keys=2) == close_to(site.cooccurrence(chosen))
         lists = community.table("recommendations").toPandas().sort_values("rank")
 
-    scores = site.naive_bayes(chosen, smoothing)
+    terms = site.naive_bayes(chosen, smoothing)
     for user in site.users:
         rows = lists[lists.user_id == user]
         assert sorted(rows.item_id) == sorted(site.eligible(user))
-        expected = {item: score for item, score in scores.get(user, {}).items() if item in site.eligible(user)}
+        expected = {
+            item: sum(each.values()) for item, each in terms.get(user, {}).items() if item in site.eligible(user)
+        }
         scored, filled = rows[: len(expected)], rows[len(expected) :]
         assert dict(zip(scored.item_id, scored.score, strict=True)) == pytest.approx(expected, rel=1e-5, abs=1e-5)
         assert scored.score.is_monotonic_decreasing
         assert set(scored.source) <= {"naive_bayes"}
         assert set(filled.source) <= {"fallback"}
+        for item, reason in zip(scored.item_id, scored.because_item_id, strict=True):
+            citable = {j: term for j, term in terms[user][item].items() if j in site.creator}
+            assert citable.get(reason, 0) == pytest.approx(max(citable.values(), default=0), rel=1e-5)
 
 
 def test_a_short_naive_bayes_list_is_the_head_of_the_whole_one(spark):

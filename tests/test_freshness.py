@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from commands import command, current, latest
+from commands import command, current, latest, lists_on, run_on
 from logs import Log, Planted, forum, planted
 
 from sparkugc import Community
@@ -20,15 +20,6 @@ COLD, WARM = "2023-12-30", "2023-12-31"
 
 def start_of(day):
     return pd.Timestamp(day, tz="UTC")
-
-
-def lists_on(out, day):
-    lists = pd.read_parquet(out / f"recommendations/run_date={day}").drop(columns="run_id")
-    return lists.sort_values(["user_id", "rank"], ignore_index=True)
-
-
-def run_on(out, day):
-    return pd.read_parquet(out / f"runs/run_date={day}").sort_values("started_at").iloc[-1]
 
 
 @pytest.fixture(scope="module")

@@ -131,9 +131,8 @@ def test_rollback_serves_the_earlier_run_under_todays_bans_and_the_next_night_st
     conf, out = site
     target, lists = run_on(out, DAYS[1]), lists_on(out, DAYS[1])
     blocked, excluded = lists.item_id.mode()[0], lists.creator_id.value_counts().index[1]
-    user, unwelcome = lists.query("item_id != @blocked and creator_id != @excluded and user_id != @excluded")[
-        ["user_id", "creator_id"]
-    ].iloc[0]
+    allowed = lists[(lists.item_id != blocked) & (lists.creator_id != excluded) & (lists.user_id != excluded)]
+    user, unwelcome = allowed[["user_id", "creator_id"]].iloc[0]
     bans = rule(tmp_path, "blocked_items", item_id=[blocked]) | rule(tmp_path, "excluded_users", user_id=[excluded])
     bans |= rule(tmp_path, "blocked_creators", user_id=[user], creator_id=[unwelcome])
     assert command("rollback", conf, "--to", "../_runs") == 2
@@ -143,9 +142,7 @@ def test_rollback_serves_the_earlier_run_under_todays_bans_and_the_next_night_st
     restored = current(out)
     assert (restored["run_date"], run_on(out, DAYS[1]).rolled_back_to) == (DAYS[1], target.run_id)
     assert {entry["run_id"] for entry in restored["tables"].values()} == {restored["run_id"]}
-    expected = lists.query(
-        "item_id != @blocked and user_id != @excluded and creator_id != @excluded and (user_id != @user or creator_id != @unwelcome)"
-    )
+    expected = allowed[(allowed.user_id != user) | (allowed.creator_id != unwelcome)]
     expected = expected.assign(rank=(expected.groupby("user_id").cumcount() + 1).astype("int32")).reset_index(drop=True)
     pd.testing.assert_frame_equal(lists_on(out, DAYS[1]), expected)
     assert excluded not in set(latest(out, "user_vectors").user_id)

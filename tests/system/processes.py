@@ -15,6 +15,7 @@ BIN = Path(sys.executable).parent
 ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith(("PYSPARK", "SPARK"))} | {
     "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
     "SPARK_LOCAL_IP": "127.0.0.1",
+    "AWS_EC2_METADATA_DISABLED": "true",
 }
 # Tiny inputs never repay the optimising compiler.
 QUICK_JVM = "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=400m"

@@ -50,6 +50,7 @@ def s3(tmp_path_factory):
         "-master.volumeSizeLimitMB=64",
         "-volume.max=100",
         "-master.telemetry=false",
+        "-s3.port.iceberg=0",
         *(f"-{name}={port}" for name, port in ports.items()),
     ]
     with running(server, folder / "server.log", cwd=folder):
