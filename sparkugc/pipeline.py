@@ -23,7 +23,7 @@ from sparkugc.lake.layout import TABLES
 from sparkugc.lake.manifest import MODEL, Entry
 from sparkugc.lake.model_store import load_model, store_model
 from sparkugc.lake.output import open_output
-from sparkugc.lake.publication import Publication, publishing
+from sparkugc.lake.publication import JOURNAL, Publication, publishing
 from sparkugc.lake.retention import remove_expired
 from sparkugc.lake.runs import RunRecord, new_run, read_record
 from sparkugc.lake.workspace import Workspace, clear_workspace
@@ -143,7 +143,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
         check_device(spark, settings)
     with ExitStack() as stack:
         # Locking writes to the output, so a new one is locked only once the input has proved sound.
-        in_use = manifest.current is not None or storage.exists("_work")
+        in_use = manifest.current is not None or storage.exists(JOURNAL)
         if in_use:
             stack.enter_context(storage.lock())
         community = stack.enter_context(read_community(night, record))

@@ -51,8 +51,8 @@ def _find(output: Output, run_id: str) -> Entry:
     runs = {other: Entry(other, day, "run") for other, day in recorded_runs(output.shelf).items()}
 
     def is_usable(other: str) -> bool:
-        has_lists = other in runs and output.storage.exists(runs[other].folder("recommendations"))
-        return has_lists and read_record(output.shelf, runs[other])["status"] == "published"
+        has_lists = other in runs and output.storage.children(runs[other].folder("recommendations"))
+        return bool(has_lists) and read_record(output.shelf, runs[other])["status"] == "published"
 
     if not is_usable(run_id):
         recent = ", ".join(islice(filter(is_usable, sorted(runs, reverse=True)), 3))

@@ -93,6 +93,7 @@ def scores_by_definition(name, site, split, settings):
         return {user: {item: len(site.consumers.get(item, ())) for item in site.creator} for user in site.users}
     if name == "naive_bayes":
         scored = site.naive_bayes(settings.naive_bayes, {})
+        scored = {user: {item: sum(terms.values()) for item, terms in own.items()} for user, own in scored.items()}
         return {user: {item: np.float32(scored[user].get(item, -np.inf)) for item in site.creator} for user in scored}
     tables = recommender_for(name).fit(split.features, settings).tables
     users, items = (

@@ -7,7 +7,7 @@ the run in progress, so that whoever next holds the lock can undo one that was k
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import asdict
 
 from pyspark.sql import DataFrame
@@ -18,6 +18,7 @@ from sparkugc.errors import GateError
 from sparkugc.lake.manifest import MODEL, Entry, Manifest
 from sparkugc.lake.output import Output
 from sparkugc.lake.runs import RunRecord
+from sparkugc.lake.sources import last_line
 from sparkugc.progress import log
 
 JOURNAL = "_journal.json"
@@ -59,10 +60,11 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
         _point_latest(output, moved, after)
         after.write(storage, shelf.describe)
     except BaseException as error:
-        # If the output cannot be mended now, the journal stays for the next run.
-        with suppress(Exception):
-            reason = redact(str(error).strip()[:2000]) or type(error).__name__
+        reason = redact(str(error).strip()[:2000]) or type(error).__name__
+        try:
             _undo_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
+        except Exception as second:
+            log.warning("The output could not be tidied, which the next run will do: %s", last_line(second))
         raise
     storage.delete(JOURNAL)
     log.info("Published run %s for %s in %s.", run.run_id, run.run_date, output.database or storage.root)

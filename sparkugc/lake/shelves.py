@@ -58,7 +58,7 @@ class Folders(Shelf):
         self.catalog = catalog
 
     def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
-        if table not in manifest.dates.get(day, {}) and self.storage.exists(date_folder(table, day)):
+        if table not in manifest.dates.get(day, {}) and self.storage.children(date_folder(table, day)):
             raise InputError(
                 f"output.path: {self.storage.url(date_folder(table, day))} exists, and current.json does not "
                 "know it. Move it away, or choose another folder."

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -44,8 +44,9 @@ class Storage(ABC):
         # Spark takes a path as a pattern.
         return reader.option("mergeSchema", all_dates).parquet(re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name)))
 
-    def write_table(self, frame: DataFrame, name: str) -> None:
-        frame.write.parquet(self.url(name), mode="errorifexists")
+    def write_table(self, frame: DataFrame, name: str, options: Mapping[str, str] | None = None) -> None:
+        # Some object stores still show a folder for a while after its last file has gone.
+        frame.write.options(**options or {}).parquet(self.url(name), mode="overwrite")
 
     def copy_table(self, source: str, target: str) -> None:
         with sql_settings(self.spark, FILE_BY_FILE):

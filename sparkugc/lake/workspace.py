@@ -47,9 +47,9 @@ class Workspace:
                 )
             )
         else:
-            if not (self.is_resumed and self.storage.exists(f"{folder}/_SUCCESS")):
-                options = BLOCK_OPTIONS if frame.columns == BLOCK_COLUMNS else {}
-                frame.write.options(**options).parquet(self.storage.url(folder), mode="overwrite")
+            if not (self.is_resumed and self.storage.exists(f"{folder}.done")):
+                self.storage.write_table(frame, folder, BLOCK_OPTIONS if frame.columns == BLOCK_COLUMNS else None)
+                self.storage.write(f"{folder}.done", b"")
             kept = self.storage.read_table(folder, schema=frame.schema)
         self._numbers[id(kept)] = number, kept
         return kept
