@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.cluster.exchange import Cluster, DurableResults
-from sparkugc.cluster.session import again_if_lost, describe_tasks
+from sparkugc.cluster.session import describe_tasks
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, Settings
 from sparkugc.dataset.build import build_dataset
@@ -71,9 +71,7 @@ class Community:
             with self.progress.stage("read"):
                 is_read = isinstance(interactions, Inputs)
                 self._inputs = cast(Inputs, interactions) if is_read else read_inputs(spark, self.settings, given)
-                self.dataset = again_if_lost(
-                    lambda: build_dataset(self._cluster, self._inputs, self.settings, self.date)
-                )
+                self.dataset = build_dataset(self._cluster, self._inputs, self.settings, self.date)
         except BaseException:
             self.close()
             raise

@@ -63,12 +63,14 @@ def check_volume(dataset: Dataset, last: Record, gates: Gates, window_days: floa
         (dataset.cut - last["events_before"].timestamp() * 10**6) / MICROS_A_DAY if last["events_before"] else 0
     )
     low, today = sorted(history)[len(history) // 10], counted.get(1, 0)
-    if 0 < since_last < dataset.last_event_age:
-        if gates.new_events and silent > 2 * longest_silence and silent * sum(history) / len(history) >= NOISE:
-            yield (
-                f"gates.new_events: the log has no event since run {last['run_id']}. "
-                f"Its last is {dataset.last_event_age:.1f} days old. Is the input still being written?"
-            )
+    is_stale = 0 < since_last < dataset.last_event_age
+    if is_stale and not gates.new_events:
+        return
+    if is_stale and silent > 2 * longest_silence and silent * sum(history) / len(history) >= NOISE:
+        yield (
+            f"gates.new_events: the log has no event since run {last['run_id']}. "
+            f"Its last is {dataset.last_event_age:.1f} days old. Is the input still being written?"
+        )
     elif today < (1 - gates.max_volume_drop) * low and low - today > NOISE * low**0.5:
         yield (
             f"gates.max_volume_drop: the last day has {today:,} new pairs, and a quiet one has {low:,}. "
@@ -76,19 +78,21 @@ def check_volume(dataset: Dataset, last: Record, gates: Gates, window_days: floa
         )
 
 
-def check_quality(found: Mapping[str, float], is_warm: bool, last: Record, gates: Gates) -> Iterator[str]:
-    earlier = dict(last.get("validation") or ())
+def check_quality(found: Mapping[str, float], is_warm: bool, records: list[Record], gates: Gates) -> Iterator[str]:
+    """Each figure against the newest of the records that has it."""
     # A warm night validates a factor model on new pairs alone, which is another test than a cold one's.
-    figure, cases = ("blend_ndcg@10", "blend_lists") if "blend_lists" in found else ("ndcg@100", "validated")
-    if {figure, cases} <= found.keys() & earlier.keys() and (
-        cases == "blend_lists" or is_warm == bool(last["starting_model"])
-    ):
+    alike = [record for record in records if bool(record["starting_model"]) == is_warm]
+    for figure, cases, comparable in (("blend_ndcg@10", "blend_lists", records), ("ndcg@100", "validated", alike)):
+        last = next((record for record in comparable if cases in dict(record["validation"])), None)
+        if last is None or cases not in found:
+            continue
+        earlier = dict(last["validation"])
         # A figure from 0 to 1 varies by no more than this.
         error = (earlier[figure] * (1 / found[cases] + 1 / earlier[cases])) ** 0.5
         if found[figure] < min((1 - gates.max_quality_drop) * earlier[figure], earlier[figure] - NOISE * error):
             yield (
-                f"gates.max_quality_drop: validation {figure} is {found[figure]:.4f}, "
-                f"and was {earlier[figure]:.4f} in run {last['run_id']}."
+                f"gates.max_quality_drop: validation {figure} is {found[figure]:.4f}, and was {earlier[figure]:.4f} "
+                f"in run {last['run_id']}. Check the input{', or try train.warm_start = false' * is_warm}."
             )
 
 

@@ -13,14 +13,14 @@ from pyspark.sql import SparkSession
 
 from sparkugc import gates
 from sparkugc.api import Community
-from sparkugc.cluster.session import task_slots
+from sparkugc.cluster.session import again_if_lost, task_slots
 from sparkugc.config.schema import Settings
 from sparkugc.dataset.build import start_of
-from sparkugc.errors import InputError, SparkugcError
+from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.shared import FEATURE_TABLES
 from sparkugc.lake.inputs import Inputs
 from sparkugc.lake.layout import TABLES
-from sparkugc.lake.manifest import MODEL, Entry
+from sparkugc.lake.manifest import MODEL, SIDE_COMMANDS, Entry
 from sparkugc.lake.model_store import load_model, store_model
 from sparkugc.lake.output import open_output
 from sparkugc.lake.publication import JOURNAL, Publication, publishing
@@ -30,6 +30,9 @@ from sparkugc.lake.workspace import Workspace, clear_workspace
 from sparkugc.progress import log
 from sparkugc.recommenders import recommender_for
 from sparkugc.training.job import check_device
+
+# Not every night has validation figures.
+NIGHTS_COMPARED = 7
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Night:
     inputs: Inputs | None = None  # already read, for several dates
 
 
+@again_if_lost
 def run(night: Night) -> None:
     with started("run", night) as this:
         this.check_input()
@@ -50,17 +54,20 @@ def run(night: Night) -> None:
         this.publish_lists()
 
 
+@again_if_lost
 def features(night: Night) -> None:
     with started("features", night) as this:
         this.publish(FEATURE_TABLES)
 
 
+@again_if_lost
 def train(night: Night) -> None:
     with started("train", night) as this:
         this.check_input()
         this.train()
 
 
+@again_if_lost
 def recommend(night: Night) -> None:
     with started("recommend", night) as this:
         this.check_input()
@@ -85,14 +92,18 @@ class Run:
         is_ranking = self.publication.run.command == "recommend"
         return self.publication.before.newest(MODEL, (self.night.day - timedelta(days=not is_ranking)).isoformat())
 
+    def good_runs(self, table: str, count: int) -> list[gates.Record]:
+        """The records of the last runs of earlier dates that have this table, the newest first."""
+        runs = self.publication.before.history(table, (self.night.day - timedelta(days=1)).isoformat())
+        return [read_record(self.publication.output.shelf, run) for run in runs[:count]]
+
     def last_good(self, table: str) -> gates.Record:
-        """The record of the last run of an earlier date that has this table."""
-        day_before = (self.night.day - timedelta(days=1)).isoformat()
-        return read_record(self.publication.output.shelf, self.publication.before.newest(table, day_before))
+        return next(iter(self.good_runs(table, 1)), {})
 
     def check_input(self) -> None:
         settings, dataset, publication = self.night.settings, self.community.dataset, self.publication
         product = MODEL if publication.run.command == "train" else "recommendations"
+        publication.check_id_types(dataset.users.schema["user_id"], dataset.items.schema["item_id"])
         current = read_record(publication.output.shelf, publication.before.latest().get(product))
         volume = gates.check_volume(dataset, self.last_good(product), settings.gates, settings.train.window_days)
         gates.enforce([*gates.check_rules(dataset.counts, current, settings.gates), *volume], self.night.force)
@@ -105,8 +116,8 @@ class Run:
         model = community.model
         record.starting_model = self.origin.run_id if self.origin and model.is_warm else None
         record.chosen, record.validation = dict(model.course.chosen), model.course.validation
-        if (last := self.last_good(MODEL)).get("model") == model.name:
-            gates.enforce(gates.check_quality(record.validation, model.is_warm, last, settings.gates), self.night.force)
+        earlier = [other for other in self.good_runs(MODEL, NIGHTS_COMPARED) if other.get("model") == model.name]
+        gates.enforce(gates.check_quality(record.validation, model.is_warm, earlier, settings.gates), self.night.force)
         used = recommender_for(model.name).features_used(settings)
         self.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
         with community.progress.stage("write model"):
@@ -158,12 +169,12 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     community.work_in(workspace)
                 yield this
             except Exception as error:
-                # The same run would fail the same way, or needs the room.
-                if isinstance(error, SparkugcError) or "No space left on device" in str(error):
+                # The same run would fail the same way, or the disk needs the room.
+                if isinstance(error, InputError | TrainingError) or "No space left on device" in str(error):
                     clear_workspace(storage)
                 raise
         clear_workspace(storage)
-        if settings.output.keep_days:
+        if settings.output.keep_days and command not in SIDE_COMMANDS:
             remove_expired(output, settings.output.keep_days, entry)
 
 

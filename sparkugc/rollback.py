@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 from sparkugc import gates
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.session import sql_settings
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import MAX_TOP_N, Settings
 from sparkugc.dataset.rules import Rules, keep_rules
 from sparkugc.errors import InputError
 from sparkugc.lake.inputs import read_bans, reading_settings
@@ -35,12 +35,18 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
         with sql_settings(spark, reading_settings(settings)):
             rules = keep_rules(cluster, read_bans(spark, settings, lists))
         with publishing(output, entry, record) as publication:
-            record.inherit(read_record(output.shelf, target), rules.sizes)
+            # A run that was killed as it published has only now been undone.
+            _find(output, run_id)
+            restored = read_record(output.shelf, target)
+            record.inherit(restored, rules.sizes)
             current = read_record(output.shelf, publication.before.latest().get("recommendations"))
             gates.enforce(gates.check_rules(rules.sizes, current, settings.gates), force)
             stored = storage.children(target.folder())
             for table in filter(stored.__contains__, TABLES):
                 publication.add(table, _scrubbed(storage.read_table(target.folder(table)), table, rules))
+            found = gates.measure_lists(storage.read_table(entry.folder("recommendations")))
+            record.counts |= found
+            gates.enforce(gates.check_lists(found, MAX_TOP_N, restored, settings.gates), force)
             if MODEL in stored:
                 model = load_model(storage, target)
                 tables = {name: _scrubbed(table, name, rules) for name, table in model.tables.items()}
@@ -71,12 +77,14 @@ def _scrubbed(frame: DataFrame, table: str, rules: Rules) -> DataFrame:
             frame = rules.without("excluded_users", frame, column)
         for rule in banned_items if column in ITEM_COLUMNS else ():
             frame = rules.without(rule, frame, column)
+        if is_list and column in ITEM_COLUMNS:
+            frame = rules.within("listed_items", frame, column)
     if is_list and {"user_id", "creator_id"} <= set(frame.columns):
         frame = rules.without("blocked_creators", frame)
     if not is_list or frame is given:
         return frame
     if "because_item_id" in frame.columns:
-        # Which of them a ban has made unfit to name would take the log to tell.
+        # It may name an item, or a creator's item, that is banned by now.
         frame = frame.withColumn("because_item_id", F.lit(None).cast(frame.schema["because_item_id"].dataType))
     keys = LIST_KEYS[table]
     ranked = frame.withColumn("rank", F.row_number().over(Window.partitionBy(*keys or ["run_id"]).orderBy("rank")))

@@ -87,6 +87,12 @@ def test_lists_that_are_suddenly_short_are_refused(site, tmp_path, capsys):
     assert "gates.max_length_drop" in capsys.readouterr().err
 
 
+def test_ids_of_another_type_than_the_published_ones_are_refused(site, tmp_path, capsys):
+    Log(LOG.events.astype({"user_id": str}), LOG.items).write(tmp_path, BRIEF)
+    assert command("run", site[0], date=DAYS[3]) == 2
+    assert "user_id is string in the input, and bigint" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize(
     ("daily", "gate"),
     [
@@ -96,6 +102,7 @@ def test_lists_that_are_suddenly_short_are_refused(site, tmp_path, capsys):
         ([8] * 20 + [1], None),
         ([100] * 20 + [10], "max_volume_drop"),
         ([100] * 9 + [0] + [100] * 10 + [10], "max_volume_drop"),
+        ([100] * 9 + [0] + [100] * 10 + [0], "max_volume_drop"),
         ([10] * 20 + [0], "new_events"),
         ([100] * 20 + [0] * 40, "new_events"),
         ([3, 0, 1, 0, 0, 2, 4, 0, 1, 0, 0, 0, 0, 0, 0], "new_events"),
@@ -116,7 +123,14 @@ def test_ordinary_quiet_days_pass_and_outages_do_not(spark, daily, gate):
 def test_only_a_sharp_fall_in_quality_beyond_noise_is_refused(figure, lists, refused):
     last = {"run_id": "r", "starting_model": None, "validation": [("blend_ndcg@10", 0.4), ("blend_lists", 1000)]}
     assert (
-        bool(list(gates.check_quality({"blend_ndcg@10": figure, "blend_lists": lists}, True, last, Gates()))) == refused
+        bool(
+            list(
+                gates.check_quality(
+                    {"blend_ndcg@10": figure, "blend_lists": lists}, True, [last | {"validation": []}, last], Gates()
+                )
+            )
+        )
+        == refused
     )
 
 
@@ -131,9 +145,15 @@ def test_rollback_serves_the_earlier_run_under_todays_bans_and_the_next_night_st
     conf, out = site
     target, lists = run_on(out, DAYS[1]), lists_on(out, DAYS[1])
     blocked, excluded = lists.item_id.mode()[0], lists.creator_id.value_counts().index[1]
-    allowed = lists[(lists.item_id != blocked) & (lists.creator_id != excluded) & (lists.user_id != excluded)]
+    removed = lists.item_id.value_counts().index[1]
+    Log(LOG.events, LOG.items[LOG.items.item_id != removed]).write(tmp_path, BRIEF)
+    allowed = lists[
+        ~lists.item_id.isin([blocked, removed]) & (lists.creator_id != excluded) & (lists.user_id != excluded)
+    ]
     user, unwelcome = allowed[["user_id", "creator_id"]].iloc[0]
-    bans = rule(tmp_path, "blocked_items", item_id=[blocked]) | rule(tmp_path, "excluded_users", user_id=[excluded])
+    bans = rule(tmp_path, "blocked_items", item_id=[float(blocked)]) | rule(
+        tmp_path, "excluded_users", user_id=[excluded]
+    )
     bans |= rule(tmp_path, "blocked_creators", user_id=[user], creator_id=[unwelcome])
     assert command("rollback", conf, "--to", "../_runs") == 2
     assert target.run_id in capsys.readouterr().err
@@ -146,7 +166,12 @@ def test_rollback_serves_the_earlier_run_under_todays_bans_and_the_next_night_st
     expected = expected.assign(rank=(expected.groupby("user_id").cumcount() + 1).astype("int32")).reset_index(drop=True)
     pd.testing.assert_frame_equal(lists_on(out, DAYS[1]), expected)
     assert excluded not in set(latest(out, "user_vectors").user_id)
-    assert not set(latest(out, "item_vectors").item_id) & set(LOG.items.item_id[LOG.items.creator_id == excluded])
+    assert not set(latest(out, "item_vectors").item_id) & set(LOG.items.item_id[LOG.items.creator_id == excluded]) - {
+        removed
+    }
+    assert (
+        command("rollback", conf, "--to", target.run_id, **bans | rule(tmp_path, "blocked_items", item_id=["x"])) == 2
+    )
     assert command("train", conf, date=DAYS[3]) == 0
     assert run_on(out, DAYS[3]).starting_model == restored["run_id"]
 

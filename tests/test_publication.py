@@ -40,7 +40,7 @@ def runs_through_manifest(out):
 
 
 def runs_in_folders(out):
-    folders = {table: out / table / f"run_date={DAY}" for table in ("recommendations", "fallback", "popularity")}
+    folders = {table: out / table / f"run_date={DAY}" for table in ("recommendations", "fallback", "similar_items")}
     return {table: list(pd.read_parquet(folder).run_id) for table, folder in folders.items() if folder.exists()}
 
 
@@ -61,7 +61,7 @@ def store(request, spark, tmp_path):
 
 def test_running_a_date_again_replaces_it_and_keeps_the_replaced_run(store, tmp_path):
     out = tmp_path / "out"
-    publish(store, "first", ["recommendations", "popularity"])
+    publish(store, "first", ["recommendations", "similar_items"])
     publish(store, "second")
     assert runs_through_manifest(out) == runs_in_folders(out) == whole("second")
     assert list(pd.read_parquet(out / "_runs/first/recommendations").run_id) == ["first"] * 3
@@ -91,7 +91,7 @@ def test_a_run_that_stops_at_any_write_leaves_one_whole_run(spark, tmp_path, mon
             pd.DataFrame({"run_id": [name.split("/")[1]] * rows}).to_parquet(self.folder / name / f"{part}.parquet")
 
     monkeypatch.setattr(storage.LocalStorage, "write_table", write_table)
-    out, new_tables = tmp_path / "out", ("recommendations", "popularity")
+    out, new_tables = tmp_path / "out", ("recommendations", "similar_items")
     store = storage.open_storage(spark, str(out))
     for stop_at in count():
         shutil.rmtree(out, ignore_errors=True)
@@ -126,6 +126,19 @@ def test_a_run_that_stops_at_any_write_leaves_one_whole_run(spark, tmp_path, mon
     assert stop_at > 10
 
 
+@pytest.mark.parametrize("store", ["hadoop"], indirect=True)
+def test_a_run_that_has_lost_its_lease_leaves_the_next_run_alone(store):
+    stalled = publication.publishing(Output(store, Folders(store)), Entry("stalled", DAY, "run"), RunRecord())
+    with store.lock():
+        stalled.__enter__()
+        store.delete("_leases")
+        store.write(publication.JOURNAL, b"the next run's")
+        with pytest.raises(OutputBusyError):
+            stalled.__exit__(None, None, None)
+    assert store.read(publication.JOURNAL) == b"the next run's"
+    assert not store.exists("current.json")
+
+
 def test_a_folder_that_no_run_wrote_is_never_replaced(spark, tmp_path):
     foreign = tmp_path / "fallback" / f"run_date={DAY}" / "mine.txt"
     foreign.parent.mkdir(parents=True)
@@ -145,17 +158,18 @@ def test_the_latest_tables_are_the_last_whole_run_with_later_stages_and_features
     steps = [
         (Entry("features", "2024-01-01", "features"), ["coverage", "popularity"]),
         (Entry("factors", "2024-01-02", "run"), ["popularity", "user_vectors", "recommendations", "model"]),
-        (Entry("counts", "2024-01-03", "run"), ["popularity", "recommendations", "model"]),
+        (Entry("counts", "2024-01-03", "run"), ["popularity", "recommendations", "similar_items", "model"]),
         (Entry("lists", "2024-01-04", "recommend"), ["recommendations"]),
         (Entry("older", "2023-12-01", "run"), ["cooccurrence", "recommendations", "model"]),
         (Entry("older features", "2024-01-01", "features"), ["coverage"]),
+        (Entry("later features", "2024-03-01", "features"), ["role_similarity"]),
         (Entry("study", "2024-02-01", "evaluate"), ["evaluation"]),
     ]
     manifest = Manifest()
     for run, tables in steps:
         manifest = manifest.after(run, tables)
     assert {table: entry.run_id for table, entry in manifest.latest().items()} == {
-        "coverage": "older features", "evaluation": "study",
+        "coverage": "older features", "evaluation": "study", "role_similarity": "later features",
         "popularity": "counts", "model": "counts", "recommendations": "lists",
     }  # fmt: skip
     assert manifest.current.run_id == "lists"

@@ -79,7 +79,8 @@ def fit_network(
             judged, network = learner.taught(np.flatnonzero(teaching & ~held), np.flatnonzero(teaching & held))
         if held.any():
             validation, better = _validate(examples, judged, np.flatnonzero(held), given["eligible"], has_times)
-            network = better if better and not start else network
+            if better:
+                network, validation = better, validation | {"blend_replaced": 1}
     yield message("network", [network.to_json(), validation])
 
 

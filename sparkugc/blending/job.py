@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial, reduce
-from math import ceil
+from math import ceil, inf
 from typing import Any
 
 from pyspark.sql import DataFrame
@@ -105,7 +105,9 @@ def _indexed(dataset: Dataset, graph: Graph, start: DataFrame) -> DataFrame:
     edges = dataset.pairs.join(born, "item", "inner").select(
         "user", "item", "age", weight, F.lit(False).alias("made"), "born"
     )
-    edges = edges.union(dataset.items.select("creator", "item", "age", one, F.lit(True), "age"))
+    # An undated item's age is that of its first event. Taken for its creation, that would tell a lesson its labels.
+    created = F.lit(inf) if dataset.items_are_undated else F.col("age")
+    edges = edges.union(dataset.items.select("creator", "item", created, one, F.lit(True), "age"))
     everyone = dataset.users.select("user", F.lit(NO_CREATOR), F.lit(0.0), one, F.lit(False), F.lit(0.0))
     return (
         gather(

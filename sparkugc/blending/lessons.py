@@ -13,21 +13,25 @@ from sparkugc.dataset.splits import lot, validation_sample
 LISTS_WANTED, LISTS_A_DAY = 15_000, 3000
 # With fewer, a cold night does not try to learn.
 FEWEST_LISTS = 50
+BEFORE_ANY_LOG = 2**16
 MOST_DAYS, MOST_WARM_DAYS = 90, 7
 # The parts that learn from the rest must still be nearly as good as the night's own.
 MOST_RECENT_SHARE, MOST_HELD_OUT_SHARE, MOST_HELD_OUT = 0.25, 0.12, 60_000
+MOST_FIRST_SHARE = 0.6
 
 
 def recent_days(dataset: Dataset, unseen_days: float | None = None) -> list[Lesson]:
     """The last days that have pairs, oldest first. With `unseen_days`, only from within those."""
-    first = unseen_days or dataset.idle_days + MOST_DAYS
+    first = unseen_days or BEFORE_ANY_LOG
     day = (first - F.floor(first - F.col("age"))).alias("now")
     days = dataset.pairs.where(F.col("age") <= first).groupBy(day).agg(F.count("*"), F.count_distinct("user"))
     lessons: list[Lesson] = []
     labels = lists = 0
     for now, pairs, users in days.orderBy("now").head(MOST_WARM_DAYS if unseen_days else MOST_DAYS):
         labels += pairs
-        if lists >= LISTS_WANTED or (not unseen_days and labels > MOST_RECENT_SHARE * dataset.pair_count):
+        # One lesson is better than none, even if it takes much of a short log.
+        share = MOST_RECENT_SHARE if lessons else MOST_FIRST_SHARE
+        if lists >= LISTS_WANTED or (not unseen_days and labels > share * dataset.pair_count):
             break
         lists += min(users, LISTS_A_DAY)
         lessons.insert(0, Lesson(float(now), LISTS_A_DAY / users))

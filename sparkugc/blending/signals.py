@@ -66,7 +66,9 @@ def describe_items(edges: Edges, born: Array, half_life: float | None) -> Arrays
         "creator_works": np.log1p(works),
         "creator_audience": np.log1p(edges.total(edges.made * edges.told[:, 2]) / (works + 1)),
     }
-    appeal, age = np.log(consumers + 0.5), born - edges.now
+    oldest = np.zeros(edges.nodes)
+    np.maximum.at(oldest, edges.node[~edges.made], edges.age[~edges.made])
+    appeal, age = np.log(consumers + 0.5), np.where(np.isinf(born) & (consumers > 0), oldest, born) - edges.now
     if half_life:
         trend = edges.decayed(half_life) + np.exp2(-np.maximum(age, 0) / half_life)
         appeal = np.log(trend + 1e-9 * (consumers + 0.5))

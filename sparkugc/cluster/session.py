@@ -7,6 +7,7 @@ import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -18,7 +19,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkugc.errors import SparkugcError
 from sparkugc.progress import log
 
-Result = TypeVar("Result")
+Given = TypeVar("Given")
 
 ATTEMPTS = 3
 # The rest of the machine's memory is for the Python workers.
@@ -113,16 +114,21 @@ def describe_tasks(spark: SparkSession) -> str:
     return f", {done} of {total} current tasks finished" if total else ""
 
 
-def again_if_lost(compute: Callable[[], Result]) -> Result:
-    """Spark cannot recompute a local checkpoint whose executor is gone, so all that led to it starts over."""
-    for _ in range(ATTEMPTS - 1):
-        try:
-            return compute()
-        except Py4JJavaError as error:
-            if not re.search(r"Checkpoint block \S+ not found", str(error)):
-                raise
-            log.warning("An executor was lost. Reading the input again.")
-    return compute()
+def again_if_lost(command: Callable[[Given], None]) -> Callable[[Given], None]:
+    """The input is first read into local checkpoints, which Spark cannot recompute once their executor is gone."""
+
+    @wraps(command)
+    def attempts(given: Given) -> None:
+        for left in reversed(range(ATTEMPTS)):
+            try:
+                command(given)
+                return
+            except Exception as error:
+                if not left or not re.search(r"Checkpoint block \S+ not found", str(error)):
+                    raise
+                log.warning("An executor was lost. Reading the input again.")
+
+    return attempts
 
 
 def drop_checkpoint(frame: DataFrame) -> None:

@@ -112,6 +112,7 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         cut=cut if timed else None,
         idle_days=ceil(min(found.latest, items.agg(F.min("age")).collect()[0][0])) - 1 if timed else 0,
         last_event_age=found.latest,
+        items_are_undated=inputs.items is not None and not inputs.items_have_times,
         hidden=indexed.where("events = 0").select("user", "item") if found.hidden else None,
         blocked_creators=rules.blocked_creators(readers, creators),
         counts=counts | rules.sizes | {"users": user_count, "items": item_count, "pairs": found.pairs},
@@ -172,7 +173,8 @@ def _group_events(inputs: Inputs, cut: int, window_days: float | None) -> DataFr
             F.count("*").alias("rows"),
             F.count_if(teaches).alias("events"),
             F.max(F.when(teaches, F.col("weight"))).cast("float").alias("weight"),
-            F.max(F.when(teaches, age)).alias("age"),
+            # A pair that began before the window is as old as the window, so that it never looks new.
+            F.least(F.max(F.when(F.col("weight") > 0, age)), F.lit(float(window_days or inf))).alias("age"),
             F.max(age).alias("earliest"),
             F.min(age).alias("latest"),
         )

@@ -42,6 +42,7 @@ class Dataset:
     # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
     idle_days: int = 0
     last_event_age: float = inf
+    items_are_undated: bool = False  # there is an items table, without times
     hidden: DataFrame | None = None  # user, item: consumed, but teaching nothing
     blocked_creators: DataFrame | None = None  # user, creator
     # What the input held, and the rows left out by cause.

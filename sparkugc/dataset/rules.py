@@ -10,7 +10,9 @@ from pyspark.sql import functions as F
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.config.schema import Recommend
+from sparkugc.errors import InputError
 from sparkugc.lake.sources import explained
+from sparkugc.progress import log
 
 
 @dataclass(frozen=True)
@@ -21,10 +23,10 @@ class Rules:
 
     def without(self, rule: str, frame: DataFrame, column: str | None = None) -> DataFrame:
         """The rows that the rule's table does not name. `column` stands for its only one."""
-        if rule not in self.tables:
-            return frame
-        named = self._small(rule).toDF(column) if column else self._small(rule)
-        return frame.join(named, named.columns, "left_anti").select(*frame.columns)
+        return self._joined(rule, frame, column, "left_anti")
+
+    def within(self, rule: str, frame: DataFrame, column: str | None = None) -> DataFrame:
+        return self._joined(rule, frame, column, "left_semi")
 
     def marked(self, items: DataFrame, chosen: Recommend) -> DataFrame:
         """Add `allowed` and `shown`. An item of unknown age is too old."""
@@ -44,8 +46,7 @@ class Rules:
             consuming = pairs.where(F.col("latest") <= chosen.active_days).select("user")
             creating = items.where(F.col("age") <= chosen.active_days).select("creator")
             readers = readers.join(consuming.union(creating), "user", "left_semi")
-        if "target_users" in self.tables:
-            readers = readers.join(self._small("target_users"), "user_id", "left_semi")
+        readers = self.within("target_users", readers)
         if "target_users" in self.tables and not chosen.active_days:
             # Numbered apart, so that naming someone whom the log has never seen leaves the model as it is.
             unknown = self.without("excluded_users", self.tables["target_users"].join(users, "user_id", "left_anti"))
@@ -59,14 +60,27 @@ class Rules:
         blocks = self.tables["blocked_creators"].join(readers, "user_id", "inner")
         return self.cluster.keep(blocks.join(creators, "creator_id", "inner").select("user", "creator"))
 
+    def _joined(self, rule: str, frame: DataFrame, column: str | None, how: str) -> DataFrame:
+        if rule not in self.tables:
+            return frame
+        named = self._small(rule).toDF(column) if column else self._small(rule)
+        return frame.join(named, named.columns, how).select(*frame.columns)
+
     def _small(self, rule: str) -> DataFrame:
         return self.cluster.lookup(self.tables[rule], self.sizes[rule])
 
 
 def keep_rules(cluster: Cluster, sources: Mapping[str, DataFrame]) -> Rules:
     """Read each rule's table once, so that all tables of a run obey the same version of it."""
-    tables = {}
+    tables, sizes = {}, {}
     for name, table in sources.items():
         with explained(f"input.{name}"):
-            tables[name] = cluster.keep(table.distinct())
-    return Rules(cluster, tables, {name: table.count() for name, table in tables.items()})
+            kept = cluster.keep(table.distinct())
+        tables[name] = kept.dropna()
+        rows, sizes[name] = kept.agg(F.count("*"), F.count(F.concat(*map(F.col, kept.columns)))).collect()[0]
+        if rows > sizes[name]:
+            fault = f"input.{name} has ids that are not whole numbers, as those of the log are."
+            if not sizes[name]:
+                raise InputError(f"{fault} None of its rows could apply: check that it holds the same ids.")
+            log.warning("%s Those rows are left out.", fault)
+    return Rules(cluster, tables, sizes)

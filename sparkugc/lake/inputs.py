@@ -64,31 +64,47 @@ def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, Dat
 
 
 def read_rules(frames: Mapping[str, DataFrame], user: DataType, item: DataType) -> dict[str, DataFrame]:
-    """An id that does not fit the log's type names nothing in it, and is left out."""
+    """An id that does not fit the log's type becomes null."""
     rules = {}
     for name in RULE_COLUMNS.keys() & frames.keys():
         setting, columns = f"input.{name}", RULE_COLUMNS[name]
         with explained(setting):
             ids = frames[name].select(*(id_column(frames[name], column, setting).alias(column) for column in columns))
-        types = {column: (item if column == "item_id" else user).simpleString() for column in columns}
-        rules[name] = ids.selectExpr(*(f"try_cast({c} AS {kind}) AS {c}" for c, kind in types.items())).dropna()
+        rules[name] = ids.dropna().select(
+            *(_as_type(column, item if column == "item_id" else user) for column in columns)
+        )
     return rules
 
 
 def read_bans(spark: SparkSession, settings: Settings, lists: DataFrame) -> dict[str, DataFrame]:
-    """The rules that forbid something, with the ids of published lists. `excluded_items` are the excluded users'."""
+    """The rules that forbid something, with the ids of published lists.
+
+    An items table adds `listed_items`, and the excluded users' as `excluded_items`.
+    """
     sources = {name: source for name, source in settings.input if source}
     frames = {name: open_source(spark, sources[name], f"input.{name}") for name in sources.keys() & RULE_COLUMNS}
     frames.pop("target_users", None)
     types = lists.schema["user_id"].dataType, lists.schema["item_id"].dataType
     bans = read_rules(frames, *types)
-    if "excluded_users" in bans and settings.input.items:
+    if settings.input.items:
         items, _ = _items(open_source(spark, settings.input.items, "input.items"), settings.input.items)
-        made = items.join(
-            bans["excluded_users"], items.creator_id.cast("string") == F.col("user_id").cast("string"), "left_semi"
-        )
-        bans["excluded_items"] = read_rules({"blocked_items": made}, *types)["blocked_items"]
+        ids = _as_type("item_id", types[1]), _as_type("creator_id", types[0])
+        items = items.select(*ids).dropna(subset="item_id")
+        bans["listed_items"] = items.select("item_id")
+        if "excluded_users" in bans:
+            made = items.join(bans["excluded_users"].toDF("creator_id"), "creator_id", "left_semi")
+            bans["excluded_items"] = made.select("item_id")
     return bans
+
+
+def _as_type(column: str, kind: DataType) -> Column:
+    """`column` is a fixed name. pandas writes 17.0 for 17 as soon as one id is missing."""
+    text = (
+        f"cast({column} AS string)"
+        if kind == StringType()
+        else rf"regexp_replace(cast({column} AS string), '[.]0+$', '')"
+    )
+    return F.expr(f"try_cast({text} AS {kind.simpleString()})").alias(column)
 
 
 def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:

@@ -1,11 +1,12 @@
 """current.json: which run each table of each date belongs to. Replacing this file is the commit."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sparkugc.errors import InputError
+from sparkugc.lake.layout import LIST_KEYS
 from sparkugc.lake.storage import Storage
 
 FORMAT_VERSION = 1
@@ -14,7 +15,6 @@ FILE = "current.json"
 MODEL = "model"
 # What these commands publish does not depend on the night's model, so a whole run leaves it standing.
 SIDE_COMMANDS = ("features", "evaluate")
-WHOLE_COMMANDS = ("run", "rollback")
 
 
 @dataclass(frozen=True)
@@ -84,37 +84,45 @@ class Manifest:
 
     def after(self, run: Entry, tables: list[str]) -> "Manifest":
         """With this run's tables in place of the date's earlier ones."""
-        before = self.dates.get(run.run_date, {})
-        # A whole run replaces all that models wrote for the date, so no other model's tables linger.
-        is_whole = run.command in WHOLE_COMMANDS
-        kept = {table: entry for table, entry in before.items() if not is_whole or entry.command in SIDE_COMMANDS}
+        kept = _outlasting(self.dates.get(run.run_date, {}), tables)
         dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
         if run.command == "rollback":
             later = {e.run_id for e in self.entries() if e.run_date > run.run_date and e.command not in SIDE_COMMANDS}
             return replace(self, current=run, dates=dates, withdrawn=self.withdrawn | later)
-        # Readers take the current run for the one whose lists they serve, so an evaluation gives way.
-        current = max(run, self.current or run, key=lambda each: (each.command != "evaluate", each.run_date))
+        # Readers take the current run for the one whose lists they serve, so features and evaluations give way.
+        current = max(run, self.current or run, key=lambda each: (each.command not in SIDE_COMMANDS, each.run_date))
         return replace(self, current=current, dates=dates)
 
     def latest(self) -> dict[str, Entry]:
-        """Each table's newest date. A whole run ends the tables of earlier models."""
+        """Each table's newest date."""
         latest: dict[str, Entry] = {}
         for entries in self._good().values():
-            if any(entry.command in WHOLE_COMMANDS for entry in entries.values()):
-                latest = {table: entry for table, entry in latest.items() if entry.command in SIDE_COMMANDS}
-            latest |= entries
+            latest = _outlasting(latest, entries) | entries
         return latest
 
     def newest(self, table: str, up_to: str) -> Entry | None:
         """The last good run up to the date that has this table, or a MODEL."""
-        found = [entries[table] for day, entries in self._good().items() if day <= up_to and table in entries]
-        return found[-1] if found else None
+        return next(iter(self.history(table, up_to)), None)
+
+    def history(self, table: str, up_to: str) -> list[Entry]:
+        """All such runs, the newest first."""
+        return [entries[table] for day, entries in self._good().items() if day <= up_to and table in entries][::-1]
 
     def _good(self) -> dict[str, dict[str, Entry]]:
         return {
             day: {table: entry for table, entry in entries.items() if entry.run_id not in self.withdrawn}
             for day, entries in sorted(self.dates.items())
         }
+
+
+def _outlasting(earlier: dict[str, Entry], tables: Collection[str]) -> dict[str, Entry]:
+    """New lists end all earlier lists, and a new model all tables of an earlier one, so that none lingers
+    after its setting is switched off."""
+    return {
+        table: entry
+        for table, entry in earlier.items()
+        if entry.command in SIDE_COMMANDS or ("recommendations" if table in LIST_KEYS else MODEL) not in tables
+    }
 
 
 def require_known_format(stored: dict[str, int], url: str, newest: int) -> None:

@@ -2,7 +2,8 @@
 
 A run's tables are written once, under `_runs/RUN_ID`, and never change: current.json points there.
 The tables by date get their copies just before current.json is replaced. A journal names
-the run in progress, so that whoever next holds the lock can undo one that was killed.
+the run in progress, so that whoever next holds the lock can undo one that was killed, or, if it
+had got as far as current.json, move the catalog's `latest_` after it.
 """
 
 import json
@@ -12,9 +13,10 @@ from dataclasses import asdict
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructField
 
 from sparkugc.config.secrets import redact
-from sparkugc.errors import GateError
+from sparkugc.errors import GateError, InputError
 from sparkugc.lake.manifest import MODEL, Entry, Manifest
 from sparkugc.lake.output import Output
 from sparkugc.lake.runs import RunRecord
@@ -33,12 +35,26 @@ class Publication:
         self.storage.write_table(frame.withColumn("run_id", F.lit(self.run.run_id)), self.run.folder(table))
         self.tables.append(table)
 
+    def check_id_types(self, *ids: StructField) -> None:
+        """A table whose dates differ in a column's type could no longer be read whole."""
+        other = self.before.latest().get("recommendations")
+        if other is None or self.before.dates.keys() == {self.run.run_date}:
+            return
+        published = self.storage.read_table(other.folder("recommendations")).schema
+        for field in ids:
+            now, then = field.dataType.simpleString(), published[field.name].dataType.simpleString()
+            if now != then:
+                raise InputError(
+                    f"{field.name} is {now} in the input, and {then} in the published tables. "
+                    "Cast it in an input query, or choose another output."
+                )
+
 
 @contextmanager
 def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Publication]:
     """Publish the tables added in the block when it ends well. The caller holds the lock."""
     storage, shelf, day = output.storage, output.shelf, run.run_date
-    _undo_unfinished(output, RunRecord(), "failed", "The run was killed.")
+    _settle_unfinished(output, RunRecord(), "failed", "The run was killed.")
     before = output.manifest()
     if output.database or output.format != "parquet":
         shelf.refuse_foreign("runs", "", before)
@@ -57,12 +73,15 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
         _write_journal(output, run, changed, moved)
         shelf.install(day, changed, after)
         record.write(shelf, run, "published")
-        _point_latest(output, moved, after)
+        storage.check_lock()
         after.write(storage, shelf.describe)
+        _point_latest(output, moved, after)
     except BaseException as error:
-        reason = redact(str(error).strip()[:2000]) or type(error).__name__
+        reason = redact(str(error).strip())[:2000] or type(error).__name__
         try:
-            _undo_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
+            # After a long stall the journal may be another run's.
+            storage.check_lock()
+            _settle_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
         except Exception as second:
             log.warning("The output could not be tidied, which the next run will do: %s", last_line(second))
         raise
@@ -70,20 +89,18 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
     log.info("Published run %s for %s in %s.", run.run_id, run.run_date, output.database or storage.root)
 
 
-def _undo_unfinished(output: Output, record: RunRecord, status: str, reason: str) -> None:
+def _settle_unfinished(output: Output, record: RunRecord, status: str, reason: str) -> None:
     storage = output.storage
     if not storage.exists(JOURNAL):
         return
     journal, committed = json.loads(storage.read(JOURNAL)), output.manifest()
     run = Entry(**journal["run"])
-    if run not in committed.entries():
-        # First, because a full disk needs the room. A catalog may still point at the files, though.
-        if not journal["swapping"]:
-            storage.delete(run.folder())
-        output.shelf.install(run.run_date, journal["swapping"], committed)
-        if journal["swapping"]:
-            _point_latest(output, journal.get("moving", []), committed)
+    if run in committed.entries():
+        _point_latest(output, journal.get("moving", []), committed)
+    else:
+        # First, because a full disk needs the room.
         storage.delete(run.folder())
+        output.shelf.install(run.run_date, journal["swapping"], committed)
         record.write(output.shelf, run, status, reason)
     storage.delete(JOURNAL)
 

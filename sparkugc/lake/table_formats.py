@@ -8,7 +8,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.cluster.connectors import CLASSES
-from sparkugc.cluster.session import iceberg_table, sql_settings
+from sparkugc.cluster.session import iceberg_table, sql_settings, task_slots
 from sparkugc.errors import InputError
 from sparkugc.lake.catalog import MARK, Catalog, identifier
 from sparkugc.lake.manifest import Entry, Manifest
@@ -93,7 +93,12 @@ class Delta(TableFormat):
         return {"snapshot": self.spark.sql(f"DESCRIBE HISTORY {self.names.name(table)} LIMIT 1").collect()[0].version}
 
     def purge(self, table: str) -> None:
-        with sql_settings(self.spark, {"spark.databricks.delta.retentionDurationCheck.enabled": "false"}):
+        settings = {
+            "spark.databricks.delta.retentionDurationCheck.enabled": "false",
+            # Otherwise 10,000 tasks list the table's few folders.
+            "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(task_slots(self.spark)),
+        }
+        with sql_settings(self.spark, settings):
             self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN 0 HOURS")
 
     def _by_path(self) -> Catalog:

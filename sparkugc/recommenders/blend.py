@@ -71,7 +71,7 @@ class BlendRecommender(Recommender):
         epochs = {"epochs": earlier.course.chosen["epochs"] + factors.course.chosen["epochs"]}
         course = replace(earlier.course, chosen=factors.course.chosen | epochs)
         factors = replace(factors, figures=factors.figures | {"new_since_cold": 0}, course=course, is_warm=False)
-        settling_days = (lessons[0].now - dataset.idle_days) / 2 if dataset.has_times else 0
+        settling_days = (lessons[0].now - lessons[-1].now + 1) / 2 if dataset.has_times else 0
         return _completed(_parts(factors, features, settings), network, validation, settling_days)
 
     def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
@@ -149,6 +149,9 @@ def _parts(factors: Fitted, features: Features, settings: Settings) -> Fitted:
 
 def _completed(parts: Fitted, network: dict[str, Any], validation: dict[str, float], settling_days: float) -> Fitted:
     figures = parts.figures | {"network": network, "settling_days": settling_days}
+    if "blend_replaced" in validation:
+        # A lone part is nothing to go on from, so the next night is cold.
+        figures["new_since_cold"] = 1
     return replace(
         parts, figures=figures, course=replace(parts.course, validation=parts.course.validation | validation)
     )

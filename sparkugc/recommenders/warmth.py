@@ -13,6 +13,8 @@ from sparkugc.recommenders.base import Fitted
 
 # Once this share of the log has come since the last cold start, what that start chose from the data is out of date.
 MOST_NEW_SINCE_COLD = 0.5
+# So that a log that hardly changes also has a cold start now and then.
+LEAST_NEW = 0.02
 VALIDATED_SHARE_OF_NEWS = 0.25
 
 
@@ -28,7 +30,7 @@ def fingerprint(settings: Settings) -> dict[str, Any]:
 
 def lineage(dataset: Dataset, start: Fitted | None, new_share: float) -> dict[str, Any]:
     """The figures that a later night needs of this one."""
-    since_cold = start.figures["new_since_cold"] + new_share if start else 0
+    since_cold = start.figures["new_since_cold"] + max(new_share, LEAST_NEW) if start else 0
     return {"cut": dataset.cut, "trained_pairs": dataset.pair_count, "new_since_cold": since_cold}
 
 

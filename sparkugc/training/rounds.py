@@ -62,8 +62,9 @@ class Training(Generic[Blocks]):
         if validating and not is_warm:
             rows, epochs = self._train_until_no_gain(rows)
         else:
-            usual = 1 + max(ceil(WARM_EPOCHS * (self.plan.new_share or 0)), 1) if is_warm else EPOCHS_WITHOUT_VALIDATION
-            epochs = (self.plan.epochs or min(usual, self.plan.max_epochs)) - 1
+            epochs = (self.plan.epochs or min(EPOCHS_WITHOUT_VALIDATION, self.plan.max_epochs)) - 1
+            if is_warm:
+                epochs = min(epochs, max(ceil(WARM_EPOCHS * (self.plan.new_share or 0)), 1))
             for epoch in range(first, first + epochs):
                 before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=not validating)
                 exchange.release(before)
