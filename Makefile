@@ -10,7 +10,7 @@ test: .venv/with-test | java
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # The system tests start real components on loopback, and take too long for every change.
 test-system: test-lake test-failures test-cluster test-installs

@@ -190,7 +190,7 @@ def test_the_demo_keeps_out_of_a_folder_in_use(tmp_path):
     assert (tmp_path / "items.parquet").read_text() == "mine"
 
 
-def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_it(tmp_path):
+def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_its_lists(tmp_path):
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
     def run(*arguments):
@@ -205,7 +205,7 @@ def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_it(tmp_path):
         "spark-submit",
         "--master",
         "local[2]",
-        str(ROOT / "jobs/nightly.py"),
+        str(ROOT / "jobs/recommend.py"),
         "sparkugc-demo/demo.toml",
         "--date",
         current(out)["run_date"],

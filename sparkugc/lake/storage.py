@@ -213,10 +213,10 @@ class HadoopStorage(Storage):
                 # A store that fails for a moment must not end the renewals.
                 with suppress(Exception):
                     if self.exists(lease):
-                        self.write(lease, b"")
+                        self._touch(lease)
 
         renewer = threading.Thread(target=renew, daemon=True)
-        self.write(lease, b"")
+        self._touch(lease)
         renewer.start()
         try:
             self._outlast_other_leases(lease)
@@ -230,6 +230,10 @@ class HadoopStorage(Storage):
         if self._lease and not self.exists(self._lease):
             raise self.busy()
 
+    def _touch(self, name: str) -> None:
+        """In place, since on some file systems a rename over a file leaves a moment without it."""
+        self._files.create(self._path(name), True).close()
+
     def _outlast_other_leases(self, own: str) -> None:
         """A live run shows itself within seconds by renewing its lease. A killed one's is left to expire."""
         first_seen: dict[str, float] = {}
@@ -238,7 +242,6 @@ class HadoopStorage(Storage):
             renewed = {
                 f"_leases/{status.getPath().getName()}": status.getModificationTime() / 1000
                 for status in self._files.listStatus(self._path("_leases"))
-                if not status.getPath().getName().startswith(".")
             }
             now = renewed.pop(own, None)
             if now is None or any(first_seen.setdefault(other, last) != last for other, last in renewed.items()):
