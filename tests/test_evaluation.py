@@ -187,8 +187,8 @@ def test_the_next_day_tests_first_meetings_of_known_users_and_items(spark):
         with community.protocol.tuning_split() as split:
             assert parts_of(split)[::2] == ({("a", "x"), ("b", "y")}, {("b", "x")})
         measured = community.evaluate().measured.set_index(["slice", "metric"]).value
-    # The fallback gives c the items y and quiet. Of what c never consumed, y is above quiet and below x.
-    assert (measured["activity:0", "mrr@5"], measured["activity:0", "auc"]) == (1, 0.5)
+    # The fallback gives c the newer item quiet, and then y, which is also below x.
+    assert (measured["activity:0", "mrr@5"], measured["activity:0", "auc"]) == (0.5, 0)
     with (
         Community(*frames, date="2025-01-01", settings=settings) as community,
         pytest.raises(InputError, match="Set --date"),

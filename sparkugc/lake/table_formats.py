@@ -135,7 +135,10 @@ class Iceberg(TableFormat):
 
     def purge(self, table: str) -> None:
         for name in filter(self.names.exists, (table, f"latest_{table}")):
-            iceberg_table(self.spark, self.names.name(name)).expireSnapshots().expireOlderThan(2**62).commit()
+            found = iceberg_table(self.spark, self.names.name(name))
+            # A file goes only with the snapshot that removed it, and the last snapshot always stays.
+            found.newAppend().commit()
+            found.expireSnapshots().expireOlderThan(2**62).commit()
 
     def _by_path(self) -> Catalog:
         """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""
