@@ -42,11 +42,9 @@ class BlendRecommender(Recommender):
         network, validation = start.figures["network"], dict[str, float]()
         # Without times nothing tells the new pairs from those that the earlier parts have seen.
         if dataset.has_times and (lessons := recent_days(dataset, days_since(start, dataset))):
-            with features.progress.stage("blend"), features.scoped() as scoped:
-                given = self._ingredients(start, scoped, settings, before(scoped.dataset, lessons[0], settings.seed))
-                network, validation = learn_network(
-                    scoped.dataset, given, lessons, Network.from_json(network), settings.seed
-                )
+            with features.progress.stage("blend"):
+                given = self._ingredients(start, features, settings, before(dataset, lessons[0], settings.seed))
+                network, validation = learn_network(dataset, given, lessons, Network.from_json(network), settings.seed)
         factors = FACTORS.fit_from(
             start, features, validated_on_news(dataset, start, new_share, settings.seed), settings, new_share
         )

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -51,7 +52,7 @@ def polling(out):
     seen, finished = [], threading.Event()
 
     def poll():
-        while not finished.wait(0.1):
+        while not finished.wait(0.4):
             try:
                 seen.append(whole_run(out))
             except Exception as error:
@@ -122,15 +123,20 @@ def test_a_full_disk_loses_nothing(site, tmp_path):
         subprocess.run(["umount", "--lazy", out], check=True)
 
 
+@pytest.fixture
+def work():
+    """A folder of the user `nobody`, outside pytest's private one."""
+    with tempfile.TemporaryDirectory() as folder:
+        os.chown(folder, 65534, 65534)
+        yield Path(folder)
+
+
 @as_root
-def test_the_job_runs_as_a_user_who_can_write_neither_to_the_package_nor_to_home(tmp_path):
+def test_the_job_runs_as_a_user_who_can_write_neither_to_the_package_nor_to_home(tmp_path, work):
     # The user may have to pass through root's folders to reach this Python, which takes only the right to read.
     package = shutil.copytree(
         ROOT / "sparkugc", tmp_path / "install/sparkugc", ignore=shutil.ignore_patterns("__pycache__")
     )
-    work = tmp_path / "work"
-    work.mkdir()
-    os.chown(work, 65534, 65534)
     conf = planted(users=60, items=120).log().write(work, BRIEF)
     as_nobody = [
         "setpriv",
