@@ -10,7 +10,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkugc.cluster.exchange import Cluster, DurableResults
 from sparkugc.cluster.session import describe_tasks
 from sparkugc.config.loading import parse_settings, run_date
-from sparkugc.config.schema import Input, Settings
+from sparkugc.config.schema import Input, NaiveBayes, Settings
 from sparkugc.dataset.build import build_dataset
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol
@@ -81,7 +81,7 @@ class Community:
     def table(self, name: str) -> DataFrame:
         """A table as `run` publishes it, without `run_id` and `run_date`."""
         if name in FEATURE_TABLES:
-            return self.dataset.with_ids(self.features.table(name, self.settings.naive_bayes))
+            return self.dataset.with_ids(self.features.table(name, self._counting))
         if name in LIST_TABLES:
             return self._lists(name)
         if name not in self.model.tables:
@@ -137,6 +137,10 @@ class Community:
         tables = {name: self.dataset.with_ids(frame) for name, frame in self.model.tables.items()}
         return StoredModel(self.model.name, tables, self.model.figures | {"settings": fingerprint(self.settings)})
 
+    @property
+    def _counting(self) -> NaiveBayes:
+        return recommender_for(self.settings.model.name).counting(self.settings, self.dataset)
+
     def _indexed(self, stored: StoredModel) -> Fitted:
         tables = {name: self.dataset.with_indices(frame) for name, frame in stored.tables.items()}
         return recommender_for(stored.name).for_later_log(Fitted(stored.name, tables, stored.figures), self.features)
@@ -148,7 +152,7 @@ class Community:
         if name == "fallback":
             return fallback(dataset, self.features.catalogue, chosen)
         if name == "similar_items":
-            return similar_items(dataset, self.features.cooccurrence(self.settings.naive_bayes), length, chosen)
+            return similar_items(dataset, self.features.cooccurrence(self._counting), length, chosen)
         recommender, model = recommender_for(self.model.name), (self.model, self.features, self.settings)
         if name == "recommended_creators":
             return recommended_creators(dataset, recommender.vector_ranker(*model), length)

@@ -56,7 +56,8 @@ def estimate_seconds(community: Community) -> dict[str, float]:
         seconds["role_similarity"] = 3 + fits * pairs * (1.5e-6 + 1e-11 * dataset.user_count) / slots
     neighbours = 0.0
     if "cooccurrence" in used or settings.recommend.similar_items:
-        neighbours = _neighbours(dataset, settings.naive_bayes.neighbours, settings.naive_bayes.max_history)
+        counting = recommender_for(name).counting(settings, dataset)
+        neighbours = _neighbours(dataset, counting.neighbours, counting.max_history)
         seconds["cooccurrence"] = fits * (2 + neighbours * 8e-7 / slots)
     if factor_model_of(name):
         parts = settings.train.partitions or default_partitions(pairs)

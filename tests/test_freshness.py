@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,6 +13,8 @@ from logs import Log, Planted, forum, planted
 
 from sparkugc import Community
 from sparkugc.blending import job
+from sparkugc.config.loading import parse_settings
+from sparkugc.recommenders import recommender_for
 
 pytestmark = pytest.mark.usefixtures("spark")
 BRIEF = "[model]\ndimensions = 16\n[recommend]\ntop_n = 10"
@@ -132,3 +135,11 @@ def test_what_release_0_1_0_stored_still_opens(tmp_path, monkeypatch, capsys):
     )
     assert command("sql", conf, query, "--format", "csv", **paths) == 0
     assert capsys.readouterr().out.split()[-1] == "3,true,5"
+
+
+@pytest.mark.parametrize(
+    ("items", "given", "kept"), [(40_000, 500, 500), (400_000, 500, 50), (10**8, 500, 20), (10**8, 300, 300)]
+)
+def test_the_blend_keeps_fewer_neighbours_of_a_large_catalogue_unless_told_how_many(items, given, kept):
+    settings = parse_settings({"naive_bayes": {"neighbours": given}})
+    assert recommender_for("blend").counting(settings, SimpleNamespace(item_count=items)).neighbours == kept

@@ -70,8 +70,9 @@ def prepare(split: Split, entrants: list[Contender]) -> None:
     """Compute what several of them need once, before they run side by side."""
     _ = split.features.catalogue
     for contender in entrants:
-        for feature in recommender_for(contender.settings.model.name).features_used(contender.settings):
-            split.features.table(feature, contender.settings.naive_bayes)
+        recommender = recommender_for(contender.settings.model.name)
+        for feature in recommender.features_used(contender.settings):
+            split.features.table(feature, recommender.counting(contender.settings, split.features.dataset))
 
 
 def side_by_side(split: Split, settings: Settings) -> int:

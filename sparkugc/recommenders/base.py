@@ -7,7 +7,8 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import NaiveBayes, Settings
+from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.shared import Features
 from sparkugc.ranking.factor_scan import FactorScorer
 from sparkugc.ranking.job import Ranker
@@ -28,6 +29,10 @@ class Fitted:
 class Recommender(ABC):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity"]
+
+    def counting(self, settings: Settings, dataset: Dataset) -> NaiveBayes:
+        """The settings under which co-occurrence is counted for this model."""
+        return settings.naive_bayes
 
     @abstractmethod
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:

@@ -14,7 +14,7 @@ from sparkugc.blending.job import Ingredients, fans, graph_parts, learn_network,
 from sparkugc.blending.lessons import before, held_out_part, recent_days
 from sparkugc.blending.network import Network, untaught
 from sparkugc.blending.scorer import BlendScorer
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.counting.decay import USUAL_HALF_LIFE
 from sparkugc.features.shared import Features
@@ -28,11 +28,20 @@ from sparkugc.recommenders.warmth import days_since, share_new_to, validated_on_
 
 FACTORS, NAIVE_BAYES = FactorRecommender("abcprec"), NaiveBayesRecommender()
 USER_TABLES = ("coverage", "role_similarity")
+MOST_NEIGHBOURS, FEWEST_NEIGHBOURS_EACH = 20_000_000, 20
 
 
 class BlendRecommender(Recommender):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity", *USER_TABLES, "cooccurrence"]
+
+    def counting(self, settings: Settings, dataset: Dataset) -> NaiveBayes:
+        """On a large catalogue the usual neighbours would cost more than the rest of the blend together."""
+        given = settings.naive_bayes
+        if given.neighbours != NaiveBayes().neighbours:
+            return given
+        affordable = max(MOST_NEIGHBOURS // dataset.item_count, FEWEST_NEIGHBOURS_EACH)
+        return given.model_copy(update={"neighbours": min(given.neighbours, affordable)})
 
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
         new_share = share_new_to(start, features.dataset) if start else None
@@ -135,7 +144,8 @@ class BlendRecommender(Recommender):
 
 
 def _parts(factors: Fitted, features: Features, settings: Settings) -> Fitted:
-    counts = NAIVE_BAYES.fit(features, settings)
+    counting = BlendRecommender().counting(settings, features.dataset)
+    counts = NAIVE_BAYES.fit(features, settings.model_copy(update={"naive_bayes": counting}))
     tables = factors.tables | counts.tables | {name: getattr(features, name) for name in USER_TABLES}
     mean_coverage = features.coverage.agg(F.avg(F.col("coverage").cast("decimal(18,9)"))).collect()[0][0]
     figures = {
