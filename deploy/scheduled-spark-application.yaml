@@ -50,7 +50,7 @@ spec:
       instances: 2
       cores: 4
       memory: 8g
-      # 2 GB for the Python worker of each of the 4 task slots.
-      memoryOverhead: 8g
+      # 4 GB for the Python worker of each of the 4 task slots.
+      memoryOverhead: 16g
       envFrom: *credentials
       securityContext: *unprivileged
