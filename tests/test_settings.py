@@ -100,7 +100,8 @@ def test_recorded_settings_hold_no_secret(conf):
 
 @pytest.mark.parametrize("path", sorted((ROOT / "conf").glob("*.toml")), ids=lambda path: path.name)
 def test_the_shipped_configurations_are_valid(path):
-    assert load_settings(path).output.path
+    output = load_settings(path).output
+    assert output.path or output.database
 
 
 def test_every_setting_is_documented():
