@@ -40,7 +40,7 @@ build/seaweedfs:
 install: .venv/installed | java
 
 benchmark: .venv/with-benchmark | java
-	$(BIN)/python -m benchmarks.side_by_side $(ARGS)
+	$(BIN)/python -m benchmarks $(ARGS)
 
 java:
 	@sh deploy/ensure-java.sh

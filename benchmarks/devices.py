@@ -1,45 +1,43 @@
-"""Training on one CPU core and on the GPU, without Spark.
+"""Training and scoring on one CPU core and on the GPU, and scoring in plain torch."""
 
-python -m benchmarks.devices [--shape reddit]
-"""
-
-import argparse
 import time
 
-import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
 
-from benchmarks.generate import SHAPES, generate
-from sparkugc.models.factors import Abcprec
-from sparkugc.training.arrays import fit_arrays
-from sparkugc.training.plan import Plan
+from benchmarks.in_memory import item_block, timed_fit, top_n
+from benchmarks.site import TOP_N
 
-EPOCHS = 3
+EPOCHS, BATCH_SIZES, PLAIN_TILE = 3, (2048, 16384), 1024
 
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--shape", choices=SHAPES, default="reddit")
-    parser.add_argument("--batch-sizes", type=int, nargs="+", default=[2048, 16384])
-    options = parser.parse_args()
-    shape = SHAPES[options.shape]
-    (user, item), _, creator = generate(shape, seed=1)
-    # As in a Spark task.
-    torch.set_num_threads(1)
-    threadpool_limits(1)
 
-    def fit(device, batch_size, pairs):
-        plan = Plan(
-            Abcprec(64), shape.users, shape.items, pairs, 1, device=device, batch_size=batch_size, epochs=EPOCHS
-        )
-        return fit_arrays(
-            plan, user[:pairs], item[:pairs], creator, np.zeros(shape.users, np.float32), np.zeros(pairs, bool)
-        )
+def plain_top_n(log, queries, keys, biases):
+    keys, biases, seen = torch.from_numpy(keys).cuda(), torch.from_numpy(biases).cuda(), log.consumed_or_own()
+    for first in range(0, len(queries), PLAIN_TILE):
+        scores = torch.addmm(biases, torch.from_numpy(queries[first : first + PLAIN_TILE]).cuda(), keys.T)
+        scores[
+            tuple(torch.from_numpy(each).long().cuda() for each in seen[first : first + len(scores)].nonzero())
+        ] = -torch.inf
+        scores.topk(TOP_N).indices.cpu()
 
-    for device in ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]:
-        fit(device, 2048, 10_000)
-        for batch_size in options.batch_sizes:
+
+def main(site, options):
+    log, devices = site.indexed, ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+    def report(name, work):
+        for _ in range(2):
             started = time.perf_counter()
-            _, course = fit(device, batch_size, len(user))
-            seconds = (time.perf_counter() - started) / EPOCHS
-            print(f"{device}, batch {batch_size}: {seconds:.2f} s an epoch, last loss {course.curve[-1]['loss']:.4f}")
+            work()
+        print(f"top N, {name}: {time.perf_counter() - started:.2f} s", flush=True)
+
+    # As in a Spark task.
+    with threadpool_limits(1):
+        for device in devices:
+            timed_fit(log, device=device, epochs=1)
+            for size in BATCH_SIZES:
+                seconds, (queries, keys, biases), course = timed_fit(log, device=device, batch_size=size, epochs=EPOCHS)
+                print(f"{device}, batch {size}: {seconds / EPOCHS:.2f} s an epoch, loss {course.curve[-1]['loss']:.4f}")
+        for device in devices:
+            report(device, lambda device=device: top_n(log, queries, [item_block(log, keys, biases)], device=device))
+        if "cuda" in devices:
+            report("plain torch on the GPU", lambda: plain_top_n(log, queries, keys, biases))

@@ -1,11 +1,6 @@
-"""Generated logs with the counts of the ABCPRec paper's data: long tails, planted tastes and string ids.
+"""Generated logs with the counts of the ABCPRec paper's data: long tails, planted tastes and string ids."""
 
-python -m benchmarks.generate reddit FOLDER [--seed N]
-"""
-
-import argparse
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -19,11 +14,13 @@ class Shape:
     items: int
     pairs: int
     creating: float  # share of users
+    is_skewed: bool = False
 
 
 SHAPES = {
     "small": Shape(5_000, 30_000, 170_000, 0.87),
     "reddit": Shape(52_654, 336_743, 1_786_032, 0.87),
+    "skewed": Shape(52_654, 336_743, 1_786_032, 0.87, is_skewed=True),
     "flickr": Shape(99_060, 557_286, 11_256_457, 0.41),
     "reddit10": Shape(526_540, 3_367_430, 17_860_320, 0.87),
 }
@@ -33,6 +30,7 @@ TASTES_PER_USER = 3
 BY_TOPIC, BY_CREATOR = 0.65, 0.2
 FOLLOWED = 4
 TEST_SHARE = 0.1
+BOTS, BOT_EVENTS = 5, 50_000
 
 
 def draw_within(groups, weights, wanted, rng):
@@ -79,7 +77,18 @@ def generate(shape, seed):
         keys = np.sort(np.concatenate([keys, (user * shape.items + item)[user != creator[item]]]))
         keys = keys[np.diff(keys, prepend=-1) > 0]
     pairs = np.stack(np.divmod(rng.permutation(keys), shape.items))
-    return pairs[:, : shape.pairs], pairs[:, shape.pairs :], creator
+    train, test = pairs[:, : shape.pairs], pairs[:, shape.pairs :]
+    if shape.is_skewed:
+        train, creator = skewed(shape, train, creator, rng)
+    return train, test, creator
+
+
+def skewed(shape, train, creator, rng):
+    """With an item that half of all users consumed, bots, and one creator of half of all items."""
+    viewers = rng.permutation(shape.users)[: shape.users // 2]
+    bots = np.repeat(shape.users + np.arange(BOTS), BOT_EVENTS)
+    more = [np.append(viewers, bots), np.append(np.zeros_like(viewers), rng.integers(shape.items, size=len(bots)))]
+    return np.concatenate([train, more], axis=1), np.where(rng.random(shape.items) < 0.5, creator[0], creator)
 
 
 def write(shape, seed, folder):
@@ -97,12 +106,3 @@ def write(shape, seed, folder):
     }
     for name, columns in tables.items():
         pq.write_table(pa.table(columns), folder / f"{name}.parquet", row_group_size=2**17)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seed", type=int, default=0)
-    options = parser.parse_args()
-    write(SHAPES[options.shape], options.seed, options.folder)

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from benchmarks.side_by_side import ndcg_at_10
+from benchmarks.site import Site
 from sparkugc import pipeline
 from sparkugc.cluster.session import start_spark
 from sparkugc.config.loading import parse_settings
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="abcprec")
     parser.add_argument("--nights", type=int, default=14)
     options = parser.parse_args()
-    spark, test = start_spark({}), pd.read_parquet(options.folder / "test.parquet").astype(str)
+    spark = start_spark({})
     with tempfile.TemporaryDirectory() as scratch:
         pairs, events = pd.read_parquet(options.folder / "train.parquet"), Path(scratch, "events.parquet")
         seconds = np.random.default_rng(0).integers(1, DAYS * 86400, len(pairs))
@@ -51,5 +51,5 @@ if __name__ == "__main__":
             runs, lists = nights(spark, options.folder, events, Path(scratch, name), options.model, count)
             stages = pd.DataFrame(map(dict, runs.stage_seconds[runs.starting_model.notna() == bool(count)]))
             training = stages.filter(["train", "blend"]).sum(axis=1)
-            quality = ndcg_at_10(lists, test).mean()
+            quality = Site(options.folder, Path(scratch), []).ndcg_at_10(lists).mean()
             print(f"{name}: {len(training)} nights, training {training.median():.1f} s, nDCG@10 {quality:.4f}")

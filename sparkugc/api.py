@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from datetime import date as Date
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import TYPE_CHECKING, Any, Self
 
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.cluster.exchange import Cluster, DurableResults
 from sparkugc.cluster.session import describe_tasks
+from sparkugc.cluster.vectors import with_arrays
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, NaiveBayes, Settings
+from sparkugc.dataset.accounts import report_accounts
 from sparkugc.dataset.build import build_dataset
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol
@@ -21,6 +23,7 @@ from sparkugc.progress import Progress
 from sparkugc.ranking.creators import recommended_creators
 from sparkugc.ranking.impersonal import fallback, similar_items
 from sparkugc.ranking.job import recommendations
+from sparkugc.ranking.retrieval import with_indexes
 from sparkugc.ranking.scan import Order
 from sparkugc.recommenders import recommender_for
 from sparkugc.recommenders.base import Fitted
@@ -50,31 +53,36 @@ class Community:
 
     def __init__(
         self,
-        interactions: DataFrame | Inputs | None = None,
+        interactions: DataFrame | None = None,
         items: DataFrame | None = None,
         *,
         settings: Mapping[str, Any] | Settings | None = None,
         date: Date | str | None = None,
         spark: SparkSession | None = None,
+        inputs: Inputs | None = None,
         **other_inputs: DataFrame,
     ) -> None:
+        """`inputs` are already read, for a command that runs several dates."""
         self.settings = settings if isinstance(settings, Settings) else parse_settings(settings or {})
         self.date = run_date(date, self.settings.timezone)
         for name in other_inputs.keys() - Input.model_fields.keys():
             raise InputError(f"There is no input {name!r}. {suggestion(name, Input.model_fields)}")
         frames = {"interactions": interactions, "items": items, **other_inputs}
-        given = {name: frame for name, frame in frames.items() if isinstance(frame, DataFrame)}
-        spark = spark or (interactions.sparkSession if isinstance(interactions, DataFrame) else SparkSession.active())
+        given = {name: frame for name, frame in frames.items() if frame is not None}
+        for name, frame in given.items():
+            if not isinstance(frame, DataFrame):
+                raise InputError(f"{name} is not a Spark DataFrame. Make one with spark.createDataFrame.")
+        spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
         self.progress = Progress(partial(describe_tasks, spark))
         self._cluster = Cluster(spark, self.settings.broadcast_rows)
         try:
             with self.progress.stage("read"):
-                is_read = isinstance(interactions, Inputs)
-                self._inputs = cast(Inputs, interactions) if is_read else read_inputs(spark, self.settings, given)
+                self._inputs = inputs or read_inputs(spark, self.settings, given)
                 self.dataset = build_dataset(self._cluster, self._inputs, self.settings, self.date)
         except BaseException:
             self.close()
             raise
+        report_accounts(self.dataset.unusual_accounts)
         self.features = Features(self.dataset, self.progress)
         self._start: Fitted | None = None
 
@@ -82,12 +90,15 @@ class Community:
         """A table as `run` publishes it, without `run_id` and `run_date`."""
         if name in FEATURE_TABLES:
             return self.dataset.with_ids(self.features.table(name, self._counting))
+        if name == "unusual_accounts":
+            schema = f"user_id {self.dataset.users.schema['user_id'].dataType.simpleString()}, events long, items long"
+            return self._cluster.spark.createDataFrame(self.dataset.unusual_accounts, schema).coalesce(1)
         if name in LIST_TABLES:
             return self._lists(name)
         if name not in self.model.tables:
             known = [*LIST_TABLES, *FEATURE_TABLES, *self.model.tables]
             raise InputError(f"{self.model.name} has no table {name!r}. {suggestion(name, known)}")
-        return self.dataset.with_ids(self.model.tables[name])
+        return self.dataset.with_ids(with_arrays(self.model.tables[name]))
 
     @cached_property
     def model(self) -> Fitted:
@@ -119,7 +130,7 @@ class Community:
 
     def work_in(self, durable: DurableResults) -> None:
         """From now on keep the log, and all that follows from it, outside the executors."""
-        lasting = Cluster(self._cluster.spark, self.settings.broadcast_rows, durable)
+        lasting = Cluster(self._cluster.spark, self._cluster.broadcast_rows, durable)
         self.dataset = self.dataset.moved_to(lasting)
         self.features = Features(self.dataset, self.progress)
         self._cluster.close()
@@ -157,7 +168,8 @@ class Community:
         if name == "recommended_creators":
             return recommended_creators(dataset, recommender.vector_ranker(*model), length)
         order = Order(length, chosen.max_per_creator or 0, chosen.explain)
-        return recommendations(dataset, recommender.ranker(*model), order)
+        ranker = with_indexes(dataset, recommender.ranker(*model), self.settings, self.progress)
+        return recommendations(dataset, ranker, order)
 
     def close(self) -> None:
         self._cluster.close()

@@ -9,14 +9,15 @@ from sparkugc.cluster.exchange import Cluster
 from sparkugc.dataset.build import held_inputs
 from sparkugc.errors import GateError, InputError
 from sparkugc.lake.inputs import read_inputs
-from sparkugc.lake.output import open_output
+from sparkugc.lake.manifest import Manifest
+from sparkugc.lake.output import existing_output
 from sparkugc.progress import log
 
 
 def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
     """The input is read and parsed once, and each date starts warm from the one before."""
     spark, settings, last = last_night.spark, last_night.settings, last_night.day
-    manifest = open_output(spark, settings, may_create=not dry_run).manifest()
+    manifest = output.manifest() if (output := existing_output(spark, settings)) else Manifest()
     inputs = read_inputs(spark, settings, {})
     if not inputs.events_have_times:
         raise InputError("backfill needs times, and the log has none. Set input.interactions.time.")

@@ -10,29 +10,25 @@ from pyspark.sql import functions as F
 
 from sparkugc.api import Community
 from sparkugc.blending.job import graph_parts
-from sparkugc.cluster.connectors import check_connectors
 from sparkugc.cluster.exchange import Cluster, collect_blocks, exchange, pack
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError
-from sparkugc.lake.output import open_output
+from sparkugc.lake.faults import last_line
+from sparkugc.lake.output import check_writable
 from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.sources import last_line
 from sparkugc.models.factors import factor_model_of
 from sparkugc.numeric.blocks import Block, message, read_message
 from sparkugc.pipeline import Night, read_community
 from sparkugc.recommenders import recommender_for
 from sparkugc.training.job import check_device, default_partitions
 
-LIBRARIES = ("sparkugc", "torch", "numba", "numpy", "pyarrow", "scipy")
+LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
 USUAL_EPOCHS = 14
 
 
 def check(night: Night) -> None:
     spark, settings = night.spark, night.settings
-    check_connectors(spark, settings)
-    # A database that is not there yet will be created by the first run.
-    if settings.output.path or spark.catalog.databaseExists(str(settings.output.database)):
-        open_output(spark, settings, may_create=False).storage.check_writable()
+    check_writable(spark, settings)
     print("Executors:", ", ".join(f"{name} {found}" for name, found in _executors_environment(spark).items()))
     check_device(spark, settings)
     with read_community(night, RunRecord()) as community:

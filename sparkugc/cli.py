@@ -25,6 +25,7 @@ JOBS = {
     "tune": ("studies", "search for better settings, and write them as TOML"),
     "sql": ("lake.query", "query the published tables"),
 }
+MAX_BACKFILL_DATES = 4000
 GATED = ("run", "train", "recommend", "backfill", "rollback")
 
 
@@ -65,6 +66,8 @@ def _dispatch(options: Namespace) -> None:
     first = run_date(options.first, settings.timezone) if name == "backfill" else day
     if first > day:
         raise InputError(f"--from {first} is after --to {day}.")
+    if (day - first).days >= MAX_BACKFILL_DATES:
+        raise InputError(f"--from {first} and --to {day} span more than the limit of {MAX_BACKFILL_DATES:,} dates.")
 
     from sparkugc.cluster.connectors import session_defaults
     from sparkugc.cluster.session import sql_settings, start_spark

@@ -1,11 +1,12 @@
 """The commands that publish a night's work, and the order of their stages."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date, timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from importlib.metadata import version
 
@@ -20,9 +21,9 @@ from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.shared import FEATURE_TABLES
 from sparkugc.lake.inputs import Inputs
 from sparkugc.lake.layout import TABLES
-from sparkugc.lake.manifest import MODEL, SIDE_COMMANDS, Entry
+from sparkugc.lake.manifest import MODEL, SIDE_COMMANDS, Entry, Manifest
 from sparkugc.lake.model_store import load_model, store_model
-from sparkugc.lake.output import open_output
+from sparkugc.lake.output import existing_output, open_output
 from sparkugc.lake.publication import JOURNAL, Publication, publishing
 from sparkugc.lake.retention import remove_expired
 from sparkugc.lake.runs import RunRecord, new_run, read_record
@@ -85,6 +86,9 @@ class Run:
     community: Community
     publication: Publication
     record: RunRecord
+    # Tables are written one after another, beside the stages that follow, whose tasks often leave slots free.
+    writer: ThreadPoolExecutor
+    writes: list[Future[None]] = field(default_factory=list)
 
     @cached_property
     def origin(self) -> Entry | None:
@@ -120,12 +124,13 @@ class Run:
         gates.enforce(gates.check_quality(record.validation, model.is_warm, earlier, settings.gates), self.night.force)
         used = recommender_for(model.name).features_used(settings)
         self.publish([*used, *(table for table in model.tables if table in TABLES and table not in used)])
-        with community.progress.stage("write model"):
-            store_model(self.publication, community.stored_model())
+        self.publish(["unusual_accounts"] if community.dataset.unusual_accounts else [])
+        self._write("write model", partial(store_model, self.publication, community.stored_model()))
 
     def publish_lists(self) -> None:
         community, settings, publication = self.community, self.night.settings, self.publication
         self.publish(community.list_tables)
+        self.finish_writing()
         if community.dataset.has_times:
             self.record.chosen["half_life_days"] = community.features.trending.half_life
         found = gates.measure_lists(publication.storage.read_table(publication.run.folder("recommendations")))
@@ -135,10 +140,24 @@ class Run:
 
     def publish(self, tables: Iterable[str]) -> None:
         for table in tables:
-            frame = self.community.table(table)
             # Scoring is lazy: it happens while its table is written.
-            with self.community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
-                self.publication.add(table, frame)
+            stage = "recommend" if table == "recommendations" else f"write {table}"
+            self._write(stage, partial(self.publication.add, table, self.community.table(table)))
+
+    def finish_writing(self) -> None:
+        for write in self.writes:
+            write.result()
+
+    def _write(self, stage: str, write: Callable[[], None]) -> None:
+        earlier = self.writes[-1:]
+
+        def timed() -> None:
+            for other in earlier:
+                other.result()
+            with self.community.progress.stage(stage):
+                write()
+
+        self.writes.append(self.writer.submit(timed))
 
 
 @contextmanager
@@ -146,28 +165,34 @@ def started(command: str, night: Night) -> Iterator[Run]:
     """Read and check the input, take the output, and publish what the block adds."""
     spark, settings = night.spark, night.settings
     entry, record = new_run(command, settings, night.day)
-    output = open_output(spark, settings)
-    storage, manifest = output.storage, output.manifest()
+    found = existing_output(spark, settings)
+    manifest = found.manifest() if found else Manifest()
     if command == "recommend" and not manifest.newest(MODEL, entry.run_date):
-        raise InputError(f"output: {storage.root} has no model up to {night.day}. Start with `train` or `run`.")
-    if command in ("run", "train"):
+        raise InputError(f"output: there is no model up to {night.day}. Start with `train` or `run`.")
+    if command != "features":
         check_device(spark, settings)
     with ExitStack() as stack:
-        # Locking writes to the output, so a new one is locked only once the input has proved sound.
-        in_use = manifest.current is not None or storage.exists(JOURNAL)
+        # Creating or locking the output writes to it, so for a new one that waits until the input has proved sound.
+        in_use = found if found and (manifest.current or found.storage.exists(JOURNAL)) else None
         if in_use:
-            stack.enter_context(storage.lock())
+            stack.enter_context(in_use.storage.lock())
         community = stack.enter_context(read_community(night, record))
+        output = in_use or open_output(spark, settings)
+        storage = output.storage
         if not in_use:
             stack.enter_context(storage.lock())
         with publishing(output, entry, record) as publication:
-            this = Run(night, community, publication, record)
+            this = Run(night, community, publication, record, ThreadPoolExecutor(1))
             try:
                 workspace = Workspace(storage, _work_key(this), task_slots(spark))
                 record.resumed = workspace.is_resumed
                 with community.progress.stage("checkpoint"):
                     community.work_in(workspace)
-                yield this
+                try:
+                    yield this
+                    this.finish_writing()
+                finally:
+                    this.writer.shutdown(cancel_futures=True)
             except Exception as error:
                 # The same run would fail the same way, or the disk needs the room.
                 if isinstance(error, InputError | TrainingError) or "No space left on device" in str(error):
@@ -179,11 +204,12 @@ def started(command: str, night: Night) -> Iterator[Run]:
 
 
 def read_community(night: Night, record: RunRecord) -> Community:
-    community = Community(night.inputs, settings=night.settings, date=night.day, spark=night.spark)
+    community = Community(inputs=night.inputs, settings=night.settings, date=night.day, spark=night.spark)
     dataset = community.dataset
     log.info(f"{night.day}: {dataset.user_count:,} users, {dataset.item_count:,} items, {dataset.pair_count:,} pairs.")
     record.events_before = start_of(night.day, night.settings.timezone) if dataset.has_times else None
     record.counts, record.dropped, record.stage_seconds = dataset.counts, dataset.dropped, community.progress.seconds
+    record.approximations = community.progress.figures
     return community
 
 

@@ -16,6 +16,8 @@ class Progress:
 
     def __init__(self, describe_tasks: Callable[[], str] | None = None) -> None:
         self.seconds: dict[str, float] = {}
+        # What the stages estimated in place of computing it, for the run's record.
+        self.figures: dict[str, float] = {}
         self._describe_tasks = describe_tasks
 
     @contextmanager

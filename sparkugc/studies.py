@@ -9,7 +9,7 @@ from sparkugc.errors import OutputBusyError
 from sparkugc.evaluation.report import render_report, verdict
 from sparkugc.evaluation.tuning import tuned_settings
 from sparkugc.lake.layout import report_file
-from sparkugc.lake.output import open_output
+from sparkugc.lake.output import check_writable, open_output
 from sparkugc.lake.publication import publishing
 from sparkugc.lake.runs import RunRecord, new_run
 from sparkugc.lake.storage import Storage
@@ -22,9 +22,7 @@ RETRY_SECONDS = 15
 
 def evaluate(night: Night) -> None:
     entry, record = new_run("evaluate", night.settings, night.day)
-    output = open_output(night.spark, night.settings)
-    storage = output.storage
-    storage.check_writable()
+    check_writable(night.spark, night.settings)
     with read_community(night, record) as community:
         comparison = community.evaluate()
     print(
@@ -33,6 +31,8 @@ def evaluate(night: Night) -> None:
         .to_string(index=False, float_format="{:.4f}".format, na_rep="")
     )
     print(f"\n{verdict(comparison)}")
+    output = open_output(night.spark, night.settings)
+    storage = output.storage
     report, page = report_file(entry.run_id), render_report(comparison, entry, record)
     with _locked_when_free(storage), publishing(output, entry, record) as publication:
         for table, frame in comparison.tables(night.spark).items():
@@ -42,8 +42,7 @@ def evaluate(night: Night) -> None:
 
 
 def tune(night: Night) -> None:
-    storage = open_output(night.spark, night.settings).storage
-    storage.check_writable()
+    check_writable(night.spark, night.settings)
     with read_community(night, RunRecord()) as community:
         found = community.tune()
     # A name is the user's text, and must not be able to end its comment.
@@ -54,6 +53,7 @@ def tune(night: Night) -> None:
     )
     text = "".join(lines) + "\n" + settings_toml(tuned_settings(night.settings, found))
     print(text, end="")
+    storage = open_output(night.spark, night.settings).storage
     storage.write(TUNED_FILE, text.encode())
     log.info("Wrote %s.", storage.url(TUNED_FILE))
     if HIDDEN in text:

@@ -15,6 +15,7 @@ from pyspark.sql import functions as F
 from sklearn.metrics import average_precision_score, ndcg_score, precision_score, recall_score, roc_auc_score
 
 from sparkugc import Community, InputError
+from sparkugc.cluster.vectors import with_arrays
 from sparkugc.evaluation import exhibits
 from sparkugc.evaluation.contenders import Contender, judge
 from sparkugc.evaluation.metrics import Meter
@@ -97,7 +98,8 @@ def scores_by_definition(name, site, split, settings):
         return {user: {item: np.float32(scored[user].get(item, -np.inf)) for item in site.creator} for user in scored}
     tables = recommender_for(name).fit(split.features, settings).tables
     users, items = (
-        split.features.dataset.with_ids(tables[table]).dropna().collect() for table in ("user_vectors", "item_vectors")
+        split.features.dataset.with_ids(with_arrays(tables[table])).dropna().collect()
+        for table in ("user_vectors", "item_vectors")
     )
     return {u.user_id: {i.item_id: np.dot(u.consumer_vector, i.vector) + i.bias for i in items} for u in users}
 

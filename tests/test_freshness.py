@@ -116,6 +116,19 @@ def test_a_warm_start_keeps_each_id_with_its_vector_while_ids_come_and_go(tmp_pa
         assert run_on(out, "2024-01-03").starting_model is None
 
 
+def test_what_release_0_2_0_stored_still_ranks_and_starts_a_warm_night(spark, tmp_path):
+    site = shutil.copytree(Path(__file__).parent / "released/0.2.0", tmp_path / "site")
+    out, conf, day = site / "out", site / "conf.toml", "2023-12-31"
+    paths = {"input__interactions__path": site / "events.parquet", "input__items__path": site / "items.parquet"}
+    released = lists_on(out, day)
+    assert command("recommend", conf, date=day, output__path=out, **paths) == 0
+    # The order of a sum can swap two nearly equal candidates of a source, and with that their signals.
+    ranked = lists_on(out, day)
+    assert np.mean((ranked.item_id == released.item_id) & np.isclose(ranked.score, released.score, atol=1e-3)) > 0.95
+    assert command("run", conf, output__path=out, **paths) == 0
+    assert run_on(out, "2024-01-01").starting_model
+
+
 def test_what_release_0_1_0_stored_still_opens(tmp_path, monkeypatch, capsys):
     site = shutil.copytree(Path(__file__).parent / "released/0.1.0", tmp_path / "site")
     out, conf = site / "out", site / "conf.toml"
@@ -138,7 +151,7 @@ def test_what_release_0_1_0_stored_still_opens(tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.parametrize(
-    ("items", "given", "kept"), [(40_000, 500, 500), (400_000, 500, 50), (10**8, 500, 20), (10**8, 300, 300)]
+    ("items", "given", "kept"), [(12_000, 500, 500), (120_000, 500, 50), (10**8, 500, 20), (10**8, 300, 300)]
 )
 def test_the_blend_keeps_fewer_neighbours_of_a_large_catalogue_unless_told_how_many(items, given, kept):
     settings = parse_settings({"naive_bayes": {"neighbours": given}})

@@ -116,6 +116,9 @@ def test_a_few_bad_rows_are_dropped_counted_and_reported(spark, tmp_path, caplog
         ("user_id,item_id,event_ts\na,x,2024-01-01", None, "column 'event_ts' holds times"),
         ("user_id,item_id,created_utc\na,x,1709996399", None, "column 'created_utc' holds times"),
         ("user_id,item_id,timestamp\na,x,01/02/2024", None, "such as '01/02/2024'.*time_format"),
+        ("user_id,item_id,timestamp\na,x,12:30", None, "such as '12:30'"),
+        ("user_id,item_id,timestamp\na,x,45292.5", None, "a spreadsheet's days"),
+        ("user_id,item_id\na,x,y\nb,z", None, "1 of 2 rows have .* more fields than the header, such as 'a,x,y"),
         ("user_id,item_id,timestamp\na,x,2999-01-01", None, "all 1 events are later"),
         ("user_id,item_id\na,x", "item_id,creator_id\nx,b\nx,c", "'x' has 'b' and 'c'"),
         ("user_id,item_id\na,x", "item_id,creator_id\nt3_x,b", "such as 'x'.*such as 't3_x'"),
@@ -142,13 +145,43 @@ def test_a_quoted_line_break_stays_inside_its_row(spark, tmp_path):
         assert community.dataset.items.select("item_id", "creator_id").collect() == [("x", "b")]
 
 
-def test_nanoseconds_from_pandas_are_read_in_utc_and_refused_in_another_zone(spark, tmp_path):
-    times = pd.to_datetime(["2024-03-09 23:59:59", "2024-03-10 00:00:00"]).as_unit("ns")
-    pd.DataFrame({"user_id": [1, 2], "item_id": [1, 2], "timestamp": times}).to_parquet(tmp_path / "events.parquet")
-    source = {"path": str(tmp_path / "events.parquet")}
-    assert read(spark, "2024-03-10", interactions=source) == {(1, 1)}
-    with pytest.raises(InputError, match="may be in UTC or in Asia/Tokyo"):
-        read(spark, "2024-03-10", "Asia/Tokyo", interactions=source)
+def test_rows_that_do_not_fit_their_format_are_counted_and_in_a_ban_refused(spark, tmp_path):
+    events = [f'{{"user_id": "u{n}", "item_id": "i{n}"}}' for n in range(10)]
+    items = ["item_id,title,creator_id", *(f"i{n},,u{n + 1}" for n in range(9)), "i9,Hello, world,u0"]
+    sources = {
+        "interactions": csv(tmp_path, "\n".join([*events, '{"user_id": "u1", "ite']), "events.jsonl"),
+        "items": csv(tmp_path, "\n".join(items), "items.csv"),
+    }
+    with Community(spark=spark, settings={"input": sources}) as community:
+        assert community.dataset.dropped == {"malformed": 1, "items_malformed": 1}
+        assert "world" not in {row.user_id for row in community.dataset.users.collect()}
+    with pytest.raises(InputError, match=r"input\.blocked_items: the row 'i1,i2"):
+        read(spark, **sources, blocked_items=csv(tmp_path, "item_id\ni1,i2\n", "blocked.csv"))
+
+
+def test_ids_that_hardly_match_are_reported_with_examples(spark, tmp_path, caplog):
+    events = csv(tmp_path, "\n".join(["user_id,item_id", *(f"u{n},{n:03}" for n in range(103))]))
+    items = csv(tmp_path, "\n".join(["item_id,creator_id", *(f"{n},user-{n}" for n in range(103))]), "items.csv")
+    with pytest.raises(InputError, match=r"only 3 of the 103 consumed items.*'000'.*'0'"):
+        read(spark, interactions=events, items=items)
+    items = csv(tmp_path, "item_id,creator_id\n001,user-2", "items.csv")
+    read(spark, interactions=events, items=items, excluded_users=csv(tmp_path, "user_id\nU7", "excluded.csv"))
+    assert "such as 'user-2', and consumers such as 'u0'" in caplog.text
+    assert "input.excluded_users names no known user_id. Its ids are like 'U7'" in caplog.text
+
+
+def test_a_sample_holds_whole_users_whatever_the_type_of_their_ids(spark):
+    events = spark.range(3000).selectExpr("id % 300 AS user_id", "id div 7 AS item_id")
+    items = spark.range(2000).selectExpr("id AS item_id", "id + 1000 AS creator_id")
+    settings = {"input": {"interactions": {"sample_users": 0.2}}, "model": {"name": "popularity"}}
+    with Community(events, items, settings=settings) as community:
+        found, readers = pairs(community), community.dataset.readers.count()
+    users = {user for user, _ in found}
+    assert 40 < len(users) < 80
+    assert found == {tuple(row) for row in events.collect() if row.user_id in users}
+    assert readers == pytest.approx(0.2 * 2300, rel=0.2)
+    with Community(events.selectExpr("string(user_id)", "item_id"), settings=settings) as community:
+        assert {int(user) for user, _ in pairs(community)} == users
 
 
 def test_an_unknown_input_is_not_ignored(spark):

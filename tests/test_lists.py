@@ -1,5 +1,7 @@
 """What every model's lists guarantee, through the Python API."""
 
+import os
+from collections import Counter
 from typing import get_args
 
 import numpy as np
@@ -12,8 +14,10 @@ from sparkugc import Community
 from sparkugc.config.schema import ModelName
 from sparkugc.errors import TrainingError
 
-# Without times there is no trending. test_freshness.py has it.
-MODELS = [name for name in get_args(ModelName) if name != "trending"]
+CUT = int(pd.Timestamp("2024-01-01", tz="UTC").timestamp())
+MODELS = get_args(ModelName)
+# For a longer search: SEEDS=20 pytest tests/test_lists.py -k guarantees
+SEEDS = range(int(os.environ.get("SEEDS", "1")))
 
 
 def lists_of(*frames, **settings):
@@ -21,30 +25,56 @@ def lists_of(*frames, **settings):
         return community.table("recommendations").toPandas().sort_values(["user_id", "rank"], ignore_index=True)
 
 
+@pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", MODELS)
-def test_every_user_gets_a_full_list_of_eligible_items(spark, name):
-    seed = MODELS.index(name)
-    log, top_n = random_log(seed), [5, 33][seed % 2]
-    lists = lists_of(
-        *log.frames(spark),
-        model={"name": name},
-        train={"partitions": 3, "epochs": 2},
-        recommend={"top_n": top_n},
-        broadcast_rows=seed % 2 * 1000,
-    )
+def test_the_guarantees_hold_for_a_random_log_and_settings(spark, name, seed):
+    rng = np.random.default_rng([seed, MODELS.index(name)])
+
+    def one_of(*values):
+        return values[rng.integers(len(values))]
+
+    whole = random_log(rng.integers(2**31), users=one_of(6, 30), items=one_of(12, 40), events=one_of(40, 300))
+    log, has_times, cap, top_n = whole, name == "trending" or one_of(True, False), one_of(None, 1, 3), one_of(1, 5, 33)
+    if has_times:
+        whole.events["timestamp"] = CUT + rng.integers(-9 * 86400, 86400, len(whole.events))
+        log = Log(whole.events[whole.events.timestamp < CUT], whole.items)
+    blocked = set(rng.choice(log.items.item_id, one_of(1, 6)))
+    settings = {
+        "seed": seed,
+        "broadcast_rows": one_of(0, 1000),
+        "model": {"name": name, "dimensions": one_of(1, 7, 64)},
+        "train": {"partitions": one_of(1, 1, 3), "epochs": 2, "loss": one_of("softmax", "bpr")},
+        "naive_bayes": {"panel": one_of(0.5, 1.0), "neighbours": one_of(0, 2), "smoothing": one_of(0.0, 0.5, 1.0)},
+        "recommend": {"top_n": top_n, "max_per_creator": cap, "explain": one_of(True, False)},
+    }
+    bans = frame(spark, pd.DataFrame({"item_id": sorted(blocked)}))
+    with Community(*whole.frames(spark), blocked_items=bans, date="2024-01-01", settings=settings) as community:
+        lists = community.table("recommendations").toPandas().sort_values(["user_id", "rank"])
+
     site = Site(log)
-    assert set(lists.user_id) == site.users
+    assert set(lists.user_id) <= site.users
     assert np.isfinite(lists.score).all()
     assert [site.creator[item] for item in lists.item_id] == list(lists.creator_id)
-    for user, rows in lists.groupby("user_id"):
-        assert list(rows["rank"]) == list(range(1, min(top_n, len(site.eligible(user))) + 1))
+
+    def within_cap(items):
+        taken = Counter()
+        for item in items:
+            taken[site.creator[item]] += 1
+            if not cap or site.creator[item] is None or taken[site.creator[item]] <= cap:
+                yield item
+
+    for user in site.users:
+        rows, eligible = lists[lists.user_id == user], site.eligible(user) - blocked
+        by_consumers = sorted(eligible, key=lambda item: (-len(site.consumers.get(item, ())), item))
+        fallback = list(within_cap(by_consumers))[:top_n]
+        assert list(rows["rank"]) == list(range(1, len(fallback) + 1))
         assert rows.item_id.is_unique
-        assert set(rows.item_id) <= site.eligible(user)
+        assert set(rows.item_id) <= eligible
+        assert list(within_cap(rows.item_id)) == list(rows.item_id)
         # The blend also knows a user by their own work.
         if not site.history[user] and name != "blend":
-            best = sorted(site.eligible(user), key=lambda item: (-len(site.consumers.get(item, ())), item))
-            assert list(rows.item_id) == best[:top_n]
-        assert (set(rows.source) == {"fallback"}) == (not site.history[user] and name != "blend")
+            assert set(rows.source) <= {"fallback"}
+            assert has_times or list(rows.item_id) == fallback
 
 
 def test_lists_are_the_top_of_the_published_vectors_and_find_planted_tastes(spark):

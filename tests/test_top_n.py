@@ -8,10 +8,13 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 
-from sparkugc.numeric.blocks import Block
+from sparkugc.numeric.blocks import Block, of_kind, read_message
 from sparkugc.numeric.exchange import InMemory
+from sparkugc.ranking import factor_scan
 from sparkugc.ranking.factor_scan import FactorScorer
+from sparkugc.ranking.index import Trial, index_block, measure_recall
 from sparkugc.ranking.scan import Order, rank_users
 
 
@@ -50,7 +53,7 @@ def random_case(seed, exact):
     )
 
 
-def ranked(users, history, items, blocked, order, blocks, scorer):
+def ranked(users, history, items, blocked, order, blocks, scorer, stream=None):
     rng = np.random.default_rng(blocks)
 
     def shuffled(arrays, rows):
@@ -61,8 +64,10 @@ def ranked(users, history, items, blocked, order, blocks, scorer):
         Block(0, kind, 0, shuffled(arrays, len(arrays["user"])))
         for kind, arrays in (("history", history), ("users", users), ("blocked", blocked))
     ]
-    stream = [Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)]
-    (lists,) = InMemory().run(partial(rank_users, scorer, order), inbox, streamed=[stream], passes=3)
+    stream = stream or [
+        Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)
+    ]
+    (lists,) = InMemory().run(partial(rank_users, scorer, order), inbox, streamed=[stream])
     return lists
 
 
@@ -87,9 +92,15 @@ def by_sorting(users, history, items, blocked, top_n, cap=0):
         yield from ((user, rank, item, score[item], not is_fallback[item]) for rank, item in enumerate(listed, 1))
 
 
-@pytest.fixture
-def scorer():
-    return FactorScorer()
+@pytest.fixture(params=["scan", "cuda", "cuda's code on the cpu"])
+def scorer(request, monkeypatch):
+    if request.param == "scan":
+        return FactorScorer()
+    if request.param != "cuda":
+        monkeypatch.setattr(factor_scan, "choose_device", lambda wanted: torch.device("cpu"))
+    elif not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return FactorScorer("cuda")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -122,7 +133,40 @@ def test_the_reason_is_the_most_alike_of_the_history_items_that_may_be_named(see
             assert reason == -1
 
 
+@pytest.mark.parametrize(("blocks", "cap"), [(1, 0), (3, 0), (2, 1)])
+def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(blocks, cap):
+    rng = np.random.default_rng(blocks)
+    users, history, items, blocked = random_case(3, exact=False)
+    count, tastes = len(users["user"]), rng.standard_normal((40, 16))
+    users["vector"] = (tastes[rng.integers(40, size=count)] + rng.standard_normal((count, 16))).astype(np.float32)
+    items = {name: np.resize(items[name], 30_000) for name in ("creator", "shown", "fallback", "bias")} | {
+        "item": np.arange(30_000, dtype=np.int32),
+        "scored": np.ones(30_000, bool),
+        "vector": (tastes[rng.integers(40, size=30_000)] + rng.standard_normal((30_000, 16))).astype(np.float32),
+    }
+    trial = Trial(users["vector"], history["user"], history["item"], 20, blocks)
+    made = [
+        block
+        for number in range(blocks)
+        for block in index_block(trial, number, {name: array[number::blocks] for name, array in items.items()})
+    ]
+    assert len(of_kind(made, "index")) == blocks
+
+    stream = [block for block in made if block.kind != "trial"]
+    lists = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(), stream)
+    exact = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer())
+    np.testing.assert_equal((lists["user"], lists["rank"]), (exact["user"], exact["rank"]))
+    found, wanted = (set(zip(each["user"], each["item"], strict=True)) for each in (lists, exact))
+    assert len(found) == len(wanted)
+    assert not found & set(zip(history["user"], history["item"], strict=True))
+    assert items["shown"][lists["item"]].all()
+    recall = len(found & wanted) / len(wanted)
+    assert 0.95 < recall <= (1 if cap else 0.999)
+    if not cap:
+        assert read_message(next(measure_recall(20, 0, made))) == pytest.approx(recall, abs=0.025)
+
+
 def test_processors_without_avx2_give_the_same_lists(tmp_path):
     portable = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": "", "NUMBA_CACHE_DIR": str(tmp_path)}
-    arguments = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "exact_top_n"]
+    arguments = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "exact_top_n and scan"]
     assert b"12 passed" in subprocess.run(arguments, env=portable, capture_output=True, check=False).stdout

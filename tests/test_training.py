@@ -11,13 +11,14 @@ from logs import Planted, planted
 from sparkugc.errors import TrainingError
 from sparkugc.models.factors import FACTOR_MODELS
 from sparkugc.numeric.blocks import of_kind
+from sparkugc.numeric.devices import choose_device
 from sparkugc.training import bridge, losses, optimizers
 from sparkugc.training.arrays import fit_arrays
 from sparkugc.training.export import Role
 from sparkugc.training.learner import Learner
 from sparkugc.training.owner import start_rows
 from sparkugc.training.plan import Plan
-from sparkugc.training.rows import HeldRows, choose_device
+from sparkugc.training.rows import HeldRows
 from sparkugc.training.sampling import Sampler
 from sparkugc.training.shard import build_shard
 
@@ -123,7 +124,8 @@ def test_gradients_agree_with_the_written_loss(name, loss, negatives, device):
     (data_term + l2_term).backward()
 
     assert found_loss.item() == pytest.approx(data_term.item(), rel=1e-4)
-    for table, (touched, gradient) in gradients.items():
+    for table, found in gradients.items():
+        touched, gradient = found.rows, found.whole(held.values[table])
         dense = torch.zeros_like(t[table]).index_add_(0, touched.cpu(), gradient.cpu().double())
         torch.testing.assert_close(dense[:-1], t[table].grad[:-1], rtol=1e-3, atol=1e-4)
 
@@ -179,6 +181,16 @@ def test_the_bridge_joins_high_sim_users_alone_and_as_strongly_at_8_partitions_a
         assert min(weak[1], strong[1]) > 0.8
         kept[partitions] = [weak[0], strong[0]]
     assert kept[8] == pytest.approx(kept[1], abs=0.07)
+
+
+def test_adagrad_in_one_pass_is_its_step():
+    torch.manual_seed(0)
+    adagrad, table, memories = optimizers.Adagrad(0.1), torch.randn(50, 9), torch.rand(50, 1)
+    gradient = optimizers.Gradient(torch.randperm(50)[:20], torch.randn(20, 9), torch.rand(20))
+    stepped = table.clone(), memories.clone()
+    optimizers.Optimizer.apply(adagrad, *stepped, gradient)
+    adagrad.apply(table, memories, gradient)
+    torch.testing.assert_close((table, memories), stepped)
 
 
 def test_lazy_adam_matches_torch_on_rows_that_every_step_touches():

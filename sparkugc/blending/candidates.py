@@ -1,7 +1,7 @@
 """The first pass of the blend: each source's best items for each user."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from sparkugc.numeric.sparse import expand, find, row_starts
 from sparkugc.ranking.factor_scan import FactorScorer
 from sparkugc.ranking.lists import Lists, items_and_scores, of_length, offer, offer_ranking, score_key
 from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer
-from sparkugc.ranking.scan import Audience, ItemBlock
+from sparkugc.ranking.scan import Audience, ItemBlock, Scorer
 from sparkugc.ranking.tiles import unit_length
 
 # How many items each source proposes: with times, and without.
@@ -52,6 +52,7 @@ class Candidates(NamedTuple):
 class Sources:
     naive_bayes: NaiveBayesScorer
     has_times: bool
+    factors: Scorer = field(default_factory=FactorScorer)
 
     def sizes(self, top_n: int = 0) -> list[int]:
         """ABCPRec scores every item, so by itself it can fill a list. With times, its items may all be stale."""
@@ -92,13 +93,13 @@ class Sources:
             items = block.items
             if not len(items["item"]) or not len(rows):
                 continue
-            FactorScorer().offer(heaps["abcprec"], audience, block)
+            self.factors.offer(heaps["abcprec"], audience, block)
             self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
             _offer_followed(heaps["creator"], rows, follows, block)
             offer_ranking(heaps["trending"], rows, items, items["appeal"], False)
             if self.has_times:
                 alike = {"vector": unit_length(items["taste"]), "bias": items["appeal"]}
-                FactorScorer().offer(heaps["trending_alike"], by_taste, ItemBlock(items | alike, {}))
+                self.factors.offer(heaps["trending_alike"], by_taste, ItemBlock(items | alike, {}))
         keys = [np.sort(heap.heaps, axis=1)[:, ::-1] for heap in heaps.values()]
         scores = [np.where(each != EMPTY, items_and_scores(each)[1], np.inf) for each in keys[:2]]
         above_last = np.zeros((len(audience), sum(sizes)), np.float32)

@@ -34,7 +34,7 @@ def gather_examples(
         users, items = sweep(graph, layout, exchange, indexed, lesson.now)
         of_users, of_items = exchange.only(users, "user_signals"), exchange.only(items, "item_signals")
         step = partial(draw_examples, sources, lesson, number * graph.parts)
-        examples.append(exchange.keep(exchange.run(step, *own, of_users, streamed=[*streamed, of_items], passes=2)))
+        examples.append(exchange.keep(exchange.run(step, *own, of_users, streamed=[*streamed, of_items])))
         exchange.release(users)
         exchange.release(items)
     return examples
@@ -42,7 +42,7 @@ def gather_examples(
 
 def draw_examples(sources: Sources, lesson: Lesson, sender: int, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
     """The users have a `lot` from 0 to 1, and their histories the `age` of each pair."""
-    for everyone, passes in meet(inbox):
+    for everyone, catalogue in meet(inbox):
         history, rows = everyone.history, expand(everyone.history_starts)
         is_past = (history["age"] > lesson.now) | (history["events"] == 0)
         is_label = ~is_past & (history["age"] > lesson.now - 1) & (history["creator"] != everyone.users["user"][rows])
@@ -50,14 +50,14 @@ def draw_examples(sources: Sources, lesson: Lesson, sender: int, part: int, inbo
         if not chosen.any():
             return
         audience, labels = (everyone.with_history(kept).only(chosen) for kept in (is_past, is_label))
-        shortlists = Shortlists.drawn_up(sources, new_lists(audience, Order(1)), audience, passes)
+        shortlists = Shortlists.drawn_up(sources, new_lists(audience, Order(1)), audience, catalogue)
         candidates, label_rows = shortlists.candidates, expand(labels.history_starts)
 
         signals = np.zeros((len(candidates.items), len(SIGNALS)), np.float16)
-        could_be_shown, catalogue = np.zeros(len(label_rows), bool), 0
-        for block in map(sources.eligible, next(passes)):
+        could_be_shown, shown_items = np.zeros(len(label_rows), bool), 0
+        for block in map(sources.eligible, catalogue):
             could_be_shown |= np.isin(labels.history["item"], block.items["item"])
-            catalogue += len(block.items["item"])
+            shown_items += len(block.items["item"])
             for found in shortlists.describe(block, shortlists.audience.personal):
                 signals[found.entries] = found.signals
         label_keys = label_rows.astype(np.int64) << 32 | labels.history["item"]
@@ -66,7 +66,7 @@ def draw_examples(sources: Sources, lesson: Lesson, sender: int, part: int, inbo
             "lot": audience.users["lot"],
             "length": np.diff(candidates.starts),
             "relevant": np.bincount(label_rows[could_be_shown], minlength=len(audience)),
-            "eligible": catalogue - np.diff(audience.history_starts),
+            "eligible": shown_items - np.diff(audience.history_starts),
             "label": np.where(label >= 0, labels.history["weight"][label], 0).astype(np.float32),
             "signals": signals,
         }

@@ -16,7 +16,7 @@ from sparkugc.blending.least_squares import improved
 from sparkugc.blending.signals import Edges, describe_items, describe_users, passed_on
 from sparkugc.numeric.blocks import NO_CREATOR, Array, Arrays, Block, joined, of_kind, part_size, select_rows
 from sparkugc.numeric.exchange import Blocks, Exchange
-from sparkugc.numeric.sparse import expand, row_starts
+from sparkugc.numeric.sparse import distinct_sorted, expand, pair_order, row_starts
 from sparkugc.ranking.layout import Layout
 from sparkugc.ranking.tiles import unit_length
 
@@ -58,17 +58,17 @@ def index_side(graph: Graph, side: GraphSide, part: int, edges: Arrays) -> Itera
     node, other = edges[side] // graph.parts, edges[OTHER[side]]
     born = np.full(graph.size(side, part), np.inf)
     born[node[edges["made"]]] = edges["age"][edges["made"]]
-    # The oldest first, so that a node's last edge is its latest.
-    order = np.lexsort((edges["made"], other, -edges["age"], node))
-    order = order[other[order] != NO_CREATOR]
+    order = np.flatnonzero(other != NO_CREATOR)
+    order = order[pair_order(node[order], 2 * other[order].astype(np.int64) + edges["made"][order])]
     node, other = node[order], other[order].astype(np.int64)
     # Neighbours' rows arrive by part, and then by index.
-    _, neighbour = np.unique((other % graph.parts) << 32 | other, return_inverse=True)
-    routes = np.unique((other % graph.parts) << 32 | node)
+    stride, home = max(graph.users, graph.items) // graph.parts + 1, other % graph.parts
+    _, neighbour = distinct_sorted(home * stride + other // graph.parts)
+    route_parts, routes = np.divmod(distinct_sorted(home * stride + node)[0], stride)
     arrays = {
         "starts": row_starts(node, len(born)),
         "neighbour": neighbour.astype(np.int32),
-        "route_starts": row_starts(routes >> 32, graph.parts),
+        "route_starts": row_starts(route_parts, graph.parts),
         "routes": routes.astype(np.int32),
         "node_age": born,
         **{name: edges[name][order] for name in ("age", "weight", "made", "born")},

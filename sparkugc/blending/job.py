@@ -20,6 +20,7 @@ from sparkugc.numeric.blocks import NO_CREATOR, Block, Step, read_message
 from sparkugc.numeric.exchange import Deferred, InMemory
 from sparkugc.ranking.job import Extra, Ranker, history_of, item_blocks, scan_inputs
 from sparkugc.ranking.layout import Layout
+from sparkugc.ranking.naive_bayes_scan import NEIGHBOURS
 
 # A graph with fewer edges stays in one task, which then goes through all its days by itself.
 EDGES_PER_TASK = 5_000_000
@@ -129,6 +130,7 @@ def _describe_alone(graph: Graph, layout: Layout, now: float, part: int, inbox: 
 
 def _learn_alone(gathering: Any, fit: Step, part: int, inbox: Iterable[Block]) -> Iterable[Block]:
     memory, blocks = InMemory(), list(inbox)
-    own, streamed = memory.only(blocks, "users", "history", "fans"), memory.only(blocks, "items", "lifts")
+    own = memory.only(blocks, "users", "history", "fans")
+    streamed = [block for block in blocks if block.kind.startswith(("items", NEIGHBOURS))]
     examples = gathering(memory, memory.only(blocks, *GRAPH_KINDS), [own], [streamed])
     return fit(part, [block for each in examples for block in each])

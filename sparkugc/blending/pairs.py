@@ -12,7 +12,7 @@ from sparkugc.numeric.blocks import Array
 from sparkugc.numeric.compiled import compiled, compiled_leaf
 from sparkugc.numeric.sparse import place_in_row
 from sparkugc.ranking.lists import Lists
-from sparkugc.ranking.scan import Audience, ItemBlock, Passes
+from sparkugc.ranking.scan import Audience, Catalogue, ItemBlock
 from sparkugc.ranking.tiles import dot, norms
 
 USERS_AT_ONCE = 32
@@ -47,10 +47,10 @@ class Shortlists:
     fans: Ties
 
     @classmethod
-    def drawn_up(cls, sources: Sources, lists: Lists, audience: Audience, passes: Passes) -> Self:
+    def drawn_up(cls, sources: Sources, lists: Lists, audience: Audience, catalogue: Catalogue) -> Self:
         audience, follows = sources.described(audience), followed(audience)
         starts, fans = audience.by_user("fans", "fan")
-        candidates = sources.propose(lists, audience, follows, next(passes))
+        candidates = sources.propose(lists, audience, follows, catalogue)
         return cls(sources, audience, candidates, follows, Ties(starts, fans["fan"], fans.get("items", starts[:0])))
 
     def describe(self, block: ItemBlock, rows: Array) -> Iterator[Described]:

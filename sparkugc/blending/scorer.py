@@ -13,7 +13,7 @@ from sparkugc.numeric.blocks import Array, Arrays
 from sparkugc.numeric.compiled import compiled
 from sparkugc.ranking.lists import Lists, offer, score_key
 from sparkugc.ranking.reasons import most_alike
-from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Passes, Scorer
+from sparkugc.ranking.scan import Audience, Catalogue, DenseScores, ItemBlock, Scorer
 
 # For AUC, the items that no source proposed follow the others, in the order of the fallback.
 BELOW_CANDIDATES = -1000
@@ -24,16 +24,15 @@ class BlendScorer(Scorer):
     proposers: Sources
     network: Network
     drawn_up: Shortlists | None = None
-    lead_passes = 1
-    reason_passes = 2
+    reads_ahead = True
 
     @property
     def shortlists(self) -> Shortlists:
         assert self.drawn_up
         return self.drawn_up
 
-    def prepared(self, lists: Lists, audience: Audience, passes: Passes) -> tuple[Scorer, Audience]:
-        shortlists = Shortlists.drawn_up(self.proposers, lists, audience, passes)
+    def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
+        shortlists = Shortlists.drawn_up(self.proposers, lists, audience, catalogue)
         return replace(self, drawn_up=shortlists), shortlists.audience
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
@@ -67,12 +66,12 @@ class BlendScorer(Scorer):
         candidates = self.shortlists.candidates
         return _best_sources(rows, items, candidates.starts, candidates.items, candidates.ranks)
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         def tastes(block: ItemBlock) -> Array:
             return self.proposers.with_signals(block).items["taste"]
 
         by_creator = listed["source"] == 1 + SOURCES.index("creator")
-        return most_alike(tastes, audience, starts, listed["item"], by_creator, passes)
+        return most_alike(tastes, audience, starts, listed["item"], by_creator, catalogue)
 
     def _scored(self, block: ItemBlock, rows: Array) -> Iterator[tuple[Described, Array]]:
         for found in self.shortlists.describe(block, rows):

@@ -45,8 +45,7 @@ class Edges:
     def latest(self) -> Array:
         """The days since each node's last edge."""
         ages = np.full(self.nodes, np.inf)
-        # Each node's edges come oldest first, and the last assignment stands.
-        ages[self.node] = self.age
+        np.minimum.at(ages, self.node, self.age)
         return ages - self.now
 
     def decayed(self, half_life: float) -> Array:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import pyspark
 from pyspark.sql import SparkSession
 
-from sparkugc.cluster.session import has_class, jar_versions
+from sparkugc.cluster.jvm import has_class, jar_versions
 from sparkugc.config.schema import Settings
 from sparkugc.errors import InputError
 

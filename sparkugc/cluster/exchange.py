@@ -11,7 +11,7 @@ from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import to_arrow_schema
 from pyspark.sql.types import (
-    ArrayType,
+    BinaryType,
     BooleanType,
     DataType,
     DoubleType,
@@ -25,7 +25,7 @@ from pyspark.sql.types import (
 from sparkugc.cluster.session import drop_checkpoint, task_slots
 from sparkugc.cluster.tasks import Task, read_blocks, read_rows
 from sparkugc.cluster.wire import BLOCK_SCHEMA, decode_block, encode_block, to_batches
-from sparkugc.numeric.blocks import PASS, Arrays, Block, Step
+from sparkugc.numeric.blocks import STREAMED, Arrays, Block, Step
 
 RowStep = Callable[[int, Arrays], Iterable[Block]]
 TableStep = Callable[[int, Iterable[Block]], Iterable[Arrays]]
@@ -36,7 +36,7 @@ COLUMN_TYPES: dict[str, DataType] = {
     "long": LongType(),
     "float": FloatType(),
     "double": DoubleType(),
-    "vector": ArrayType(FloatType()),
+    "vector": BinaryType(),
 }
 
 
@@ -48,6 +48,7 @@ class DurableResults(Protocol):
     def keep(self, frame: DataFrame) -> DataFrame: ...
     def discard(self, frame: DataFrame) -> None: ...
     def remember(self, compute: Callable[[], Any]) -> Any: ...
+    def branch(self) -> "DurableResults": ...
 
 
 class Cluster:
@@ -61,6 +62,10 @@ class Cluster:
     @property
     def slots(self) -> int:
         return self.durable.slots if self.durable else task_slots(self.spark)
+
+    def branch(self) -> "Cluster":
+        """For a computation that may run beside this one, and frees its own results."""
+        return Cluster(self.spark, self.broadcast_rows, self.durable and self.durable.branch())
 
     def keep(self, frame: DataFrame) -> DataFrame:
         """Compute now, and cut the lineage, so that many rounds do not grow the plan."""
@@ -102,24 +107,26 @@ def pack(frame: DataFrame, to: Column, parts: int, kind: str) -> DataFrame:
     return gather(frame, to, parts, partial(_as_block, kind))
 
 
-def exchange(
-    step: Step, parts: int, *inputs: DataFrame, streamed: Sequence[DataFrame] = (), passes: int = 1
-) -> DataFrame:
+def exchange(step: Step, parts: int, *inputs: DataFrame, streamed: Sequence[DataFrame] = ()) -> DataFrame:
     """Run the step on the blocks addressed to each part.
 
-    The `streamed` blocks go to every part, `passes` times. They follow its own blocks in the order
+    The `streamed` blocks go to every part. They follow its own blocks in the order
     of their senders, and are decoded one at a time, so a task never holds them all.
     """
-    return _deliver(parts, inputs, streamed, passes).mapInArrow(Task(read_blocks, step, encode_block), BLOCK_SCHEMA)
+    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, encode_block), BLOCK_SCHEMA)
 
 
 def tabulate(
-    step: TableStep, schema: StructType, parts: int, *inputs: DataFrame,
-    streamed: Sequence[DataFrame] = (), passes: int = 1,
-) -> DataFrame:  # fmt: skip
+    step: TableStep, schema: StructType, parts: int, *inputs: DataFrame, streamed: Sequence[DataFrame] = ()
+) -> DataFrame:
     """Like `exchange`, for a step that gives the columns of a table."""
     write = partial(to_batches, schema=to_arrow_schema(schema))
-    return _deliver(parts, inputs, streamed, passes).mapInArrow(Task(read_blocks, step, write), schema)
+    return _deliver(parts, inputs, streamed).mapInArrow(Task(read_blocks, step, write), schema)
+
+
+def rows_of(blocks: DataFrame, schema: StructType, parts: int) -> DataFrame:
+    """The reverse of `pack`."""
+    return tabulate(_as_rows, schema, parts, blocks)
 
 
 @dataclass(frozen=True)
@@ -129,8 +136,8 @@ class OnSpark:
     cluster: Cluster
     parts: int
 
-    def run(self, step: Step, *inputs: DataFrame, streamed: Sequence[DataFrame] = (), passes: int = 1) -> DataFrame:
-        return exchange(step, self.parts, *inputs, streamed=streamed, passes=passes)
+    def run(self, step: Step, *inputs: DataFrame, streamed: Sequence[DataFrame] = ()) -> DataFrame:
+        return exchange(step, self.parts, *inputs, streamed=streamed)
 
     def keep(self, blocks: DataFrame) -> DataFrame:
         return self.cluster.keep(blocks)
@@ -187,18 +194,21 @@ def route(frame: DataFrame, parts: int) -> DataFrame:
     return frame.repartition(parts, keys[F.col("to")])
 
 
-def _deliver(parts: int, inputs: Sequence[DataFrame], streamed: Sequence[DataFrame], passes: int) -> DataFrame:
+def _deliver(parts: int, inputs: Sequence[DataFrame], streamed: Sequence[DataFrame]) -> DataFrame:
     frames = list(inputs)
     if streamed:
-        each_pass = F.explode(F.array(*(F.col("sender") + PASS * number for number in range(1, passes + 1))))
         stream = reduce(DataFrame.unionByName, streamed)
-        frames.append(stream.withColumn("to", every_part(parts)).withColumn("sender", each_pass))
+        frames.append(stream.withColumn("to", every_part(parts)).withColumn("sender", F.col("sender") + STREAMED))
     routed = route(reduce(DataFrame.unionByName, frames), parts)
     return routed.sortWithinPartitions("to", "sender", "kind", "piece")
 
 
 def _as_block(kind: str, part: int, rows: Arrays) -> list[Block]:
     return [Block(part, kind, part, rows)]
+
+
+def _as_rows(part: int, inbox: Iterable[Block]) -> Iterable[Arrays]:
+    return (block.arrays for block in inbox)
 
 
 @cache

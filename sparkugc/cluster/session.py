@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
-from py4j.protocol import Py4JJavaError
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
@@ -25,27 +24,43 @@ ATTEMPTS = 3
 # The rest of the machine's memory is for the Python workers.
 JVM_SHARE_OF_MEMORY = 0.4
 # Touching fresh memory is a large part of a short job: the JVM and malloc are told to reuse theirs.
-JVM_OPTIONS = "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTransparentHugePages -XX:MaxNewSize=768m"
+JVM_OPTIONS = (
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTransparentHugePages -XX:MaxNewSize=768m "
+    # Without these, loading Spark's classes sets off full collections.
+    "-XX:MetaspaceSize=512m -XX:InitialRAMPercentage=10"
+)
 KEPT_BY_MALLOC = str(2**30)
+TUNING = {
+    # Rounds, splits and trials repeat the same queries, which then need no compiling.
+    "spark.sql.codegen.cache.maxEntries": "2000",
+    "spark.sql.codegen.useIdInClassName": "false",
+    "spark.python.sql.dataFrameDebugging.enabled": "false",
+    # Otherwise a task would run its part of each side of a union in turn.
+    "spark.sql.unionOutputPartitioning": "false",
+    # By default every task would clear and fill buffers of 64 MB.
+    "spark.buffer.pageSize": "4m",
+    "spark.sql.execution.arrow.maxBytesPerBatch": "4m",
+    "spark.sql.parquet.columnarReaderBatchSize": "1024",
+    "spark.shuffle.file.buffer": "128k",
+}
 
 
 def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> SparkSession:
     """The caller's session under spark-submit or in a notebook; else one sized to this machine.
 
-    `defaults` are for a new session, where the caller has not set them.
+    `defaults` and the tuning are for a new session, where the caller has not set them.
     """
-    is_new, is_submitted = not SparkSession.getActiveSession(), "PYSPARK_GATEWAY_PORT" in os.environ
-    started_bare = is_new and not is_submitted
-    if is_new and defaults:
-        if is_submitted:
+    if not SparkSession.getActiveSession():
+        if "PYSPARK_GATEWAY_PORT" in os.environ:
             SparkContext._ensure_initialized()
-        given = SparkConf()
-        properties = {**{name: value for name, value in defaults.items() if not given.contains(name)}, **properties}
-    if started_bare:
-        if not (os.environ.get("JAVA_HOME") or shutil.which("java")):
+            given = dict(SparkConf().getAll())
+        elif os.environ.get("JAVA_HOME") or shutil.which("java"):
+            os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
+            given, properties = {}, {**_embedded_properties(properties.get("spark.master", "local[*]")), **properties}
+        else:
             raise SparkugcError("Spark needs Java 17 or 21. Install one, or set JAVA_HOME.")
-        os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-        properties = {**_embedded_properties(properties.get("spark.master", "local")), **properties}
+        usual = {**TUNING, **_local_tuning({**given, **properties}.get("spark.master", "")), **(defaults or {})}
+        properties = {**{name: value for name, value in usual.items() if name not in given}, **properties}
     # PySpark logs each failed query as JSON with a stack trace, before it raises the exception.
     for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
         logging.getLogger(name).disabled = True
@@ -55,28 +70,29 @@ def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | Non
 def _embedded_properties(master: str) -> dict[str, str]:
     logging_file = Path(__file__).with_name("log4j2.properties").as_uri()
     memory = int(_memory_limit() * JVM_SHARE_OF_MEMORY) >> 20
-    properties = {
+    on_loopback = dict.fromkeys(("spark.driver.host", "spark.driver.bindAddress"), "127.0.0.1")
+    return (on_loopback if master.startswith("local") else {}) | {
+        "spark.master": master,
         "spark.app.name": "sparkugc",
         "spark.driver.memory": f"{max(memory, 1024)}m",
         "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} -Dlog4j2.configurationFile={logging_file}",
-        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": KEPT_BY_MALLOC,
-        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": KEPT_BY_MALLOC,
-        # Rounds, splits and trials repeat the same queries, which then need no compiling.
-        "spark.sql.codegen.cache.maxEntries": "2000",
-        "spark.sql.codegen.useIdInClassName": "false",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
-        "spark.python.sql.dataFrameDebugging.enabled": "false",
     }
-    if master.startswith("local"):
-        properties |= {
-            "spark.master": "local[*]",
-            "spark.driver.host": "127.0.0.1",
-            "spark.driver.bindAddress": "127.0.0.1",
-            "spark.sql.shuffle.partitions": str(4 * (os.cpu_count() or 1)),
-            "spark.shuffle.compress": "false",
-        }
-    return properties
+
+
+def _local_tuning(master: str) -> dict[str, str]:
+    if not master.startswith("local"):
+        return {}
+    return {
+        "spark.sql.shuffle.partitions": str(os.cpu_count() or 1),
+        "spark.shuffle.compress": "false",
+        "spark.shuffle.checksum.enabled": "false",
+        # The run sizes its own stages and names its joins, so replanning them would only keep the cores waiting.
+        "spark.sql.adaptive.enabled": "false",
+        "spark.executorEnv.MALLOC_MMAP_THRESHOLD_": KEPT_BY_MALLOC,
+        "spark.executorEnv.MALLOC_TRIM_THRESHOLD_": KEPT_BY_MALLOC,
+    }
 
 
 def _memory_limit() -> int:
@@ -135,47 +151,3 @@ def drop_checkpoint(frame: DataFrame) -> None:
     """Free a local checkpoint now. `unpersist` does not, and the JVM's collector may take hours."""
     plan: Any = frame._jdf.queryExecution().logical()
     plan.rdd().unpersist(False)
-
-
-def has_class(spark: SparkSession, name: str) -> bool:
-    session: Any = spark._jsparkSession
-    try:
-        session.sharedState().jarClassLoader().loadClass(name)
-    except Py4JJavaError:
-        return False
-    return True
-
-
-def jar_versions(spark: SparkSession) -> tuple[str, str]:
-    """Scala's, such as 2.13, and Hadoop's."""
-    jvm: Any = spark._jvm
-    scala = jvm.scala.util.Properties.versionNumberString()
-    return scala.rpartition(".")[0], hadoop_classes(spark).util.VersionInfo.getVersion()
-
-
-def iceberg_table(spark: SparkSession, name: str) -> Any:
-    """Iceberg's own object, which can expire snapshots in a session without its SQL extensions."""
-    jvm: Any = spark._jvm
-    return jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(spark._jsparkSession, name)
-
-
-def hadoop_classes(spark: SparkSession) -> Any:
-    jvm: Any = spark._jvm
-    return jvm.org.apache.hadoop
-
-
-def rename_over(spark: SparkSession, file_system: Any, source: Any, target: Any) -> None:
-    """Replace a file in one step. Only Hadoop's FileContext can; FileSystem.rename will not overwrite."""
-    gateway: Any = spark.sparkContext._gateway
-    fs = hadoop_classes(spark).fs
-    overwrite = gateway.new_array(fs.Options.Rename, 1)
-    overwrite[0] = fs.Options.Rename.OVERWRITE
-    fs.FileContext.getFileContext(file_system.getUri(), file_system.getConf()).rename(source, target, overwrite)
-
-
-def hadoop_path(spark: SparkSession, path: str) -> tuple[Any, Any]:
-    """Hadoop's file system and path objects, with the session's credentials."""
-    session: Any = spark._jsparkSession
-    location = hadoop_classes(spark).fs.Path(path)
-    file_system = location.getFileSystem(session.sessionState().newHadoopConf())
-    return file_system, file_system.makeQualified(location)

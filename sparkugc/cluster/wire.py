@@ -11,7 +11,6 @@ import pyarrow as pa
 from sparkugc.numeric.blocks import Array, Arrays, Block
 
 BLOCK_SCHEMA = "to int, kind string, sender int, piece int, payload binary"
-BLOCK_COLUMNS = [column.split()[0] for column in BLOCK_SCHEMA.split(",")]
 # Spark counts rows, not bytes, when it fills an Arrow batch or a Parquet page. Small pieces keep
 # both bounded however large a block is.
 PIECE_BYTES = 16 * 1024
@@ -75,22 +74,35 @@ def _runs(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[tuple[int, str, i
 
 
 def to_arrays(table: pa.Table) -> Arrays:
-    """Columns without nulls as writable arrays. A column of equally long lists becomes a matrix."""
-    arrays = {}
-    for name in table.column_names:
-        column = table[name].combine_chunks()
-        is_matrix = pa.types.is_list(column.type) or pa.types.is_large_list(column.type)
-        values = (column.flatten() if is_matrix else column).to_numpy(zero_copy_only=False, writable=True)
-        arrays[name] = values.reshape(len(column), -1) if is_matrix else values
-    return arrays
+    """Columns without nulls as writable arrays."""
+    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    return {
+        name: column.to_numpy(zero_copy_only=False, writable=True)
+        if pa.types.is_primitive(column.type)
+        else to_matrix(column)
+        for name, column in columns.items()
+    }
 
 
-def to_batches(arrays: Arrays, schema: pa.Schema, rows: int = 65536) -> Iterator[pa.RecordBatch]:
+def to_matrix(vectors: pa.Array) -> Array:
+    """From equally long lists of floats, or binary cells of them."""
+    if not len(vectors):
+        return np.empty((0, 0), np.float32)
+    if pa.types.is_nested(vectors.type):
+        return vectors.flatten().to_numpy(zero_copy_only=False, writable=True).reshape(len(vectors), -1)
+    cells = vectors.cast(pa.large_binary())
+    _, offsets, data = cells.buffers()
+    first, last = np.frombuffer(offsets, np.int64)[[cells.offset, cells.offset + len(cells)]]
+    return np.frombuffer(data[first:last], "<f4").reshape(len(cells), -1).copy()
+
+
+def to_batches(arrays: Arrays, schema: pa.Schema, rows: int = 16384) -> Iterator[pa.RecordBatch]:
     def column(array: Array, kind: pa.DataType) -> pa.Array:
         if array.ndim == 1:
             return pa.array(array, kind)
-        offsets = np.arange(len(array) + 1, dtype=np.int32) * np.int32(array.shape[1])
-        return pa.ListArray.from_arrays(offsets, pa.array(array.ravel(), kind.value_type), type=kind)
+        offsets = np.arange(len(array) + 1, dtype=np.int32) * np.int32(4 * array.shape[1])
+        data = pa.py_buffer(np.ascontiguousarray(array, "<f4"))
+        return pa.Array.from_buffers(pa.binary(), len(array), [None, pa.py_buffer(offsets), data])
 
     for first in range(0, len(arrays[schema.names[0]]), rows):
         columns = [column(arrays[field.name][first : first + rows], field.type) for field in schema]

@@ -15,6 +15,7 @@ from sparkugc.config.schema import ModelName, Settings, flatten
 from sparkugc.config.secrets import PASSWORD_IN_URL, note_secrets
 from sparkugc.errors import InputError, suggestion
 
+YEARS = range(1970, 9000)
 VARIABLE_SECTIONS = ("model", "train", "naive_bayes")
 SHAPE_THE_LOG = ("train.own_items", "train.window_days")
 HYPOTHESES = {f"abcprec_{name}": {"model.name": "abcprec", "model.similarity": name} for name in ("h1", "h2")}
@@ -66,9 +67,12 @@ def run_date(given: date | str | None, timezone: str) -> date:
     if given is None:
         return datetime.now(ZoneInfo(timezone)).date()
     try:
-        return date.fromisoformat(str(given))
+        day = date.fromisoformat(str(given))
     except ValueError:
         raise InputError(f"The run date {given!r} is no day of the calendar. Write it as YYYY-MM-DD.") from None
+    if day.year not in YEARS:
+        raise InputError(f"The run date {day} is outside the years {YEARS[0]} to {YEARS[-1]}.")
+    return day
 
 
 def with_changes(settings: Settings, changes: Mapping[str, Any]) -> Settings:

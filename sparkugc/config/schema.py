@@ -11,6 +11,9 @@ from sparkugc.errors import suggestion
 MAX_TOP_N = 10_000
 MAX_DIMENSIONS = 1024
 MAX_PARTITIONS = 4096
+MAX_ID_BYTES = 2048
+# A training step holds a few matrices of this many numbers.
+MAX_STEP_SCORES = 2**28
 
 ModelName = Literal[
     "blend", "abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity", "trending"
@@ -61,7 +64,8 @@ class Interactions(Source):
     time: Text | Literal[False] | None = None
     time_format: Text | None = None
     kind: Text | None = None
-    weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = {}
+    weights: dict[str, Annotated[float, Field(ge=0, le=1e6)]] = Field(default={}, max_length=1000)
+    sample_users: float = Field(default=1.0, gt=0, le=1)
 
     @model_validator(mode="after")
     def _weights_go_with_kind(self) -> Self:
@@ -137,6 +141,12 @@ class Train(Section):
         """TOML has no null with which to undo a setting."""
         return None if given == "auto" else given
 
+    @model_validator(mode="after")
+    def _step_fits_in_memory(self) -> Self:
+        if (scores := (self.batch_size or 1) * (self.negatives or 1)) > MAX_STEP_SCORES:
+            raise ValueError(f"batch_size × negatives is {scores:,}, and the limit is {MAX_STEP_SCORES:,}. Lower one.")
+        return self
+
 
 class NaiveBayes(Section):
     smoothing: float = Field(default=0.5, ge=0, le=1)
@@ -150,7 +160,7 @@ class NaiveBayes(Section):
 
 class Recommend(Section):
     top_n: ListLength = 100
-    retrieval: Literal["auto", "exact"] = "auto"
+    retrieval: Literal["auto", "exact", "approximate"] = "auto"
     explain: bool = False
     max_per_creator: Count | None = None
     max_age_days: Days | None = None
@@ -215,6 +225,7 @@ class Settings(Section):
     seed: int = Field(default=0, ge=0, lt=2**31)
     timezone: str = "UTC"
     broadcast_rows: int = Field(default=1_000_000, ge=0)
+    similarity_users: Count = 1_000_000
     input: Input = Input()
     output: Output = Output()
     model: Model = Model()

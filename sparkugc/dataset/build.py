@@ -12,19 +12,26 @@ from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.cluster.session import sql_settings
 from sparkugc.config.schema import Settings
+from sparkugc.dataset.accounts import summarise_accounts, unusual_accounts
 from sparkugc.dataset.checks import (
     check_catalogue,
     check_creators,
     check_events,
+    check_span,
     check_times_are_there,
     nothing_to_learn,
 )
-from sparkugc.dataset.dataset import MICROS_A_DAY, Dataset
+from sparkugc.dataset.dataset import MICROS_A_DAY, SECONDS_A_DAY, Dataset
 from sparkugc.dataset.rules import keep_rules
-from sparkugc.dataset.splits import validation_sample
+from sparkugc.dataset.splits import sampled, validation_sample
+from sparkugc.lake.faults import explained
 from sparkugc.lake.inputs import Inputs, reading_settings
-from sparkugc.lake.sources import explained
 from sparkugc.numeric.blocks import NO_CREATOR
+
+# Longer ids count as several rows in a broadcast, so that its size stays bounded.
+ID_BYTES_OF_A_ROW = 80
+# For each cause of leaving an event out, the column that shows it.
+EXAMPLES = {"malformed": "bad_row", "no_time": "bad_time", "unknown_kind": "kind"}
 
 
 def start_of(day: date, timezone: str) -> datetime:
@@ -56,18 +63,22 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
     with sql_settings(cluster.spark, reading_settings(settings)):
         rules = keep_rules(cluster, inputs.rules)
         with explained("input.interactions"):
-            grouped = cluster.keep(_group_events(inputs, cut, settings.train.window_days))
-        counts, dropped = check_events(grouped, start_of(day, settings.timezone), settings)
+            grouped = cluster.keep(_group_events(inputs, cut, settings.train.window_days, sampled(settings, "user_id")))
+        counts, dropped, id_bytes = check_events(grouped, start_of(day, settings.timezone), settings)
+        cluster.broadcast_rows = settings.broadcast_rows // max(ceil(id_bytes / ID_BYTES_OF_A_ROW), 1)
         raw_pairs = rules.without("excluded_users", grouped.where(F.col("fate") == "kept"))
         with explained("input.items"):
             catalogue = cluster.keep(_catalogue(inputs, raw_pairs, cut))
     if inputs.items is not None:
         dropped |= check_catalogue(catalogue)
 
-    known_items = catalogue.where("item_id IS NOT NULL AND (consumed OR created)")
+    is_known = F.col("consumed") | (F.col("created") & sampled(settings, "creator_id"))
+    known_items = catalogue.where(F.col("item_id").isNotNull() & is_known)
     known_items = rules.without("excluded_users", known_items, "creator_id")
-    user_ids = raw_pairs.select("user_id").union(known_items.select("creator_id")).dropna().distinct()
-    users, user_count = number_rows(cluster, user_ids, "user", "user_id")
+    accounts, user_count = number_rows(cluster, _accounts(raw_pairs, known_items), "user", "user_id")
+    users, summary = accounts.select("user_id", "user"), summarise_accounts(accounts, user_count)
+    check_creators(accounts, summary)
+    rules.report_unmatched(grouped, catalogue)
     creators = cluster.lookup(users.select("user_id", "user").toDF("creator_id", "creator"), user_count)
     described = known_items.join(creators, "creator_id", "left").select(
         "item_id", F.coalesce("creator", F.lit(NO_CREATOR)).alias("creator"), "creator_id", "age", "listed"
@@ -87,6 +98,7 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         F.count_if(F.col("events") == 0).alias("hidden"),
         F.avg(F.when(counted, F.col("weight").cast("decimal(18,9)"))).alias("weight"),
         F.min("latest").alias("latest"),
+        F.max(F.when(counted, F.col("age"))).alias("earliest"),
         (counts["events"] - F.sum("rows")).alias("excluded_user"),
         F.sum(F.col("rows") - F.col("events")).alias("old_or_weightless"),
         F.sum(F.when(is_own, F.col("events"))).alias("own_item"),
@@ -94,11 +106,12 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
     dropped |= {cause: found[cause] for cause in ("excluded_user", "old_or_weightless", "own_item") if found[cause]}
     if not found.pairs:
         raise nothing_to_learn(dropped)
-    timed = inputs.events_have_times
+    if timed := inputs.events_have_times:
+        check_span(*(cut / 10**6 - age * SECONDS_A_DAY for age in (found.earliest, found.latest)))
     users = _with_preferences(users, inputs)
-    readers, reader_limit = rules.readers(users, user_count, indexed, items, settings.recommend)
+    readers, reader_limit = rules.readers(users, user_count, indexed, items, settings)
     pairs = indexed.where(counted).drop("rows", "latest")
-    dataset = Dataset(
+    return Dataset(
         cluster,
         users,
         items,
@@ -117,10 +130,9 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         blocked_creators=rules.blocked_creators(readers, creators),
         counts=counts | rules.sizes | {"users": user_count, "items": item_count, "pairs": found.pairs},
         dropped=dropped,
+        similarity_share=min(settings.similarity_users / summary.consumers, 1),
+        unusual_accounts=unusual_accounts(accounts, summary),
     )
-    if inputs.items is not None:
-        check_creators(dataset)
-    return dataset
 
 
 def _micros(day: date, timezone: str) -> int:
@@ -135,6 +147,15 @@ def _age(cut: int) -> Column:
     return F.coalesce((cut - F.col("time")) / MICROS_A_DAY, F.lit(inf))
 
 
+def _accounts(pairs: DataFrame, items: DataFrame) -> DataFrame:
+    """user_id, events, items: consumers and creators."""
+    consuming = pairs.select("user_id", F.col("rows").alias("events"), F.lit(0).alias("items"))
+    creating = items.select("creator_id", F.lit(0), F.lit(1)).dropna()
+    return (
+        consuming.union(creating).groupBy("user_id").agg(F.sum("events").alias("events"), F.sum("items").alias("items"))
+    )
+
+
 def _with_preferences(users: DataFrame, inputs: Inputs) -> DataFrame:
     if inputs.preferences is None:
         return users.withColumn("smoothing", F.lit(None).cast("double"))
@@ -146,14 +167,15 @@ def _with_preferences(users: DataFrame, inputs: Inputs) -> DataFrame:
     )
 
 
-def _group_events(inputs: Inputs, cut: int, window_days: float | None) -> DataFrame:
+def _group_events(inputs: Inputs, cut: int, window_days: float | None, is_sampled: Column) -> DataFrame:
     """One pass over the log gives the distinct pairs, and one row for each cause of leaving events out.
 
     Of a pair's `rows`, `events` are those that teach the model.
     """
     timed = F.lit(inputs.events_have_times)
     fate = (
-        F.when(timed & (F.col("time") >= cut), "later")
+        F.when(F.col("bad_row").isNotNull(), "malformed")
+        .when(timed & (F.col("time") >= cut), "later")
         .when(F.col("user_id").isNull(), "no_user_id")
         .when(F.col("item_id").isNull(), "no_item_id")
         .when(timed & F.col("time").isNull(), "no_time")
@@ -163,11 +185,12 @@ def _group_events(inputs: Inputs, cut: int, window_days: float | None) -> DataFr
     kept = F.col("fate") == "kept"
     ids = [F.when(kept, F.col(name)).alias(name) for name in ("user_id", "item_id")]
     # A maximum of text would make Spark sort where it could hash, so an offending value joins the key.
-    example = F.when(F.col("fate") == "no_time", F.col("bad_time")).when(F.col("fate") == "unknown_kind", F.col("kind"))
+    example = F.coalesce(*(F.when(F.col("fate") == cause, F.col(name)) for cause, name in EXAMPLES.items()))
     age = _age(cut)
     teaches = (F.col("weight") > 0) & (age <= (window_days or inf))
     return (
-        inputs.events.withColumn("fate", fate)
+        inputs.events.where(is_sampled)
+        .withColumn("fate", fate)
         .groupBy("fate", *ids, example.alias("example"))
         .agg(
             F.count("*").alias("rows"),
@@ -187,16 +210,28 @@ def _catalogue(inputs: Inputs, pairs: DataFrame, cut: int) -> DataFrame:
     if inputs.items is None:
         no_creator = F.lit(None).cast(pairs.schema["user_id"].dataType)
         return consumed.withColumns({"creator_id": no_creator, "listed": F.lit(True), "created": F.lit(False)})
-    before_cut = F.col("time") < cut
-    listed = inputs.items.groupBy("item_id").agg(
-        F.min("creator_id").alias("creator_id"),
-        F.max("creator_id").alias("other_creator_id"),
-        F.max(F.coalesce(before_cut, F.lit(False)) if inputs.items_have_times else F.lit(True)).alias("created"),
-        F.max(F.when(before_cut, _age(cut))).alias("since_creation"),
-        F.max("bad_time").alias("bad_time"),
-        F.count("*").alias("rows"),
+    before_cut, is_whole = F.col("time") < cut, F.col("bad_row").isNull()
+    listed = inputs.items.select(
+        F.when(is_whole, F.col("item_id")).alias("item_id"),
+        "creator_id",
+        (F.coalesce(before_cut, F.lit(False)) if inputs.items_have_times else F.lit(True)).alias("created"),
+        F.when(before_cut, _age(cut)).alias("age"),
+        F.when(is_whole, F.col("bad_time")).alias("bad_time"),
+        "bad_row",
+        F.lit(1).alias("rows"),
     )
-    age = F.greatest("since_creation", "age") if inputs.events_have_times else F.col("since_creation")
-    return listed.join(consumed, "item_id", "full").withColumns(
-        {"listed": F.col("rows").isNotNull(), "age": F.coalesce(age, F.lit(inf))}
+    # With one shuffle, where a join of the two would take three.
+    both = listed.unionByName(consumed if inputs.events_have_times else consumed.drop("age"), allowMissingColumns=True)
+    return (
+        both.repartition("item_id")
+        .groupBy("item_id")
+        .agg(
+            F.min("creator_id").alias("creator_id"),
+            F.max("creator_id").alias("other_creator_id"),
+            F.coalesce(F.max("age"), F.lit(inf)).alias("age"),
+            *(F.max(name).alias(name) for name in ("created", "consumed", "bad_time", "bad_row")),
+            F.sum("rows").alias("rows"),
+            F.count("bad_row").alias("malformed"),
+            (F.count("rows") > 0).alias("listed"),
+        )
     )

@@ -1,13 +1,15 @@
 """What is wrong with a log, found while it is grouped: a few bad rows are counted, many fail the run."""
 
 import re
+from collections.abc import Callable, Mapping
 from datetime import datetime
+from typing import Any, NamedTuple
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Row
 from pyspark.sql import functions as F
+from pyspark.sql.types import StringType
 
 from sparkugc.config.schema import Settings
-from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError
 from sparkugc.lake.inputs import Inputs
 from sparkugc.progress import log
@@ -15,10 +17,21 @@ from sparkugc.progress import log
 # Beyond this share, bad rows are a wrong setting or a broken export, not stray records.
 MOST_BAD_SHARE = 0.2
 FAULTS = {
-    "no_user_id": "a null or blank user id. Check input.interactions.user",
-    "no_item_id": "a null or blank item id. Check input.interactions.item",
-    "no_time": "no readable time{example}. Check input.interactions.time and input.interactions.time_format",
+    "malformed": "a broken record, or more fields than the header{example}. Check the quoting, and {setting}.options",
+    "no_user_id": "a null or blank user id. Check {setting}.user",
+    "no_item_id": "a null or blank item id. Check {setting}.item",
+    "no_time": "no readable time{example}. Check {time}, and give any format but ISO 8601 in {setting}.time_format",
 }
+# Of the ids of the smaller of two tables: below these shares found in the other, a refusal, and a warning.
+LEAST_MATCH, DOUBTFUL_MATCH = 0.05, 0.5
+# From 1982 to 2064.
+SPREADSHEET_DAYS = (30_000, 60_000)
+
+
+class Census(NamedTuple):
+    counts: dict[str, int]
+    dropped: dict[str, int]  # rows by cause
+    id_bytes: float  # of a pair's ids, on average
 
 
 def check_times_are_there(inputs: Inputs, settings: Settings) -> None:
@@ -43,12 +56,15 @@ def nothing_to_learn(dropped: dict[str, int]) -> InputError:
     return InputError(f"input.interactions: there is nothing to learn from. Every event is {', or '.join(found)}.")
 
 
-def check_events(grouped: DataFrame, cut: datetime, settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
-    """The counts of the log, and of its dropped rows by cause."""
-    fates = dict(map(tuple, grouped.groupBy("fate").agg(F.sum("rows")).collect()))
+def check_events(grouped: DataFrame, cut: datetime, settings: Settings) -> Census:
+    sizes = (F.octet_length(name) for name in ("user_id", "item_id") if grouped.schema[name].dataType == StringType())
+    found = grouped.groupBy("fate").agg(F.sum("rows"), F.avg(sum(sizes, F.lit(0)))).collect()
+    fates, id_bytes = {fate: rows for fate, rows, _ in found}, max((size or 0 for _, _, size in found), default=0)
     rows, kept, later = sum(fates.values()), fates.pop("kept", 0), fates.pop("later", 0)
     if not rows:
-        raise InputError("input.interactions is empty: it has no rows. Check its path, table or query.")
+        raise InputError(
+            "input.interactions is empty: it has no rows. Check its path, table or query, and sample_users."
+        )
     if "unknown_kind" in fates:
         names = settings.input.interactions
         kinds = grouped.where("fate = 'unknown_kind'").orderBy(F.desc("rows"), "example").head(5)
@@ -57,20 +73,26 @@ def check_events(grouped: DataFrame, cut: datetime, settings: Settings) -> tuple
             f"{names.kind!r} ({fates['unknown_kind']:,} rows). Give every kind a weight; 0 only hides the item."
         )
     # A row without a time may belong after the cut, so it is weighed against the whole log.
-    among = {cause: rows if cause == "no_time" else rows - later for cause in fates}
-    for cause in sorted(fates, key=fates.__getitem__, reverse=True):
-        unreadable = grouped.select("example").dropna().head() if cause == "no_time" else None
-        fault = FAULTS[cause].format(example=f", such as {unreadable[0]!r}" if unreadable else "")
-        message = f"input.interactions: {fates[cause]:,} of {among[cause]:,} rows have {fault}."
-        if sum(fates[each] / among[each] for each in fates) > MOST_BAD_SHARE:
-            raise InputError(message)
-        log.warning("%s They are left out.", message)
+    _report_faults(
+        "input.interactions",
+        {cause: (count, rows if cause in ("no_time", "malformed") else rows - later) for cause, count in fates.items()},
+        lambda cause: _first(grouped.where(F.col("fate") == cause), "example"),
+    )
     if not kept:
         raise InputError(
             f"input.interactions is empty before {cut.isoformat()}: all {rows:,} events are later. "
             "Choose a later --date."
         )
-    return {"input_rows": rows, "events": kept, "later_events": later}, fates
+    return Census({"input_rows": rows, "events": kept, "later_events": later}, fates, id_bytes)
+
+
+def check_span(first: float, last: float) -> None:
+    """The first and the last event, in seconds since 1970."""
+    if SPREADSHEET_DAYS[0] < first <= last < SPREADSHEET_DAYS[1]:
+        raise InputError(
+            f"input.interactions.time holds numbers such as {last:.0f}, which look like a spreadsheet's days and not "
+            "like seconds since 1970. Export the times as ISO 8601 text."
+        )
 
 
 def check_catalogue(catalogue: DataFrame) -> dict[str, int]:
@@ -79,9 +101,12 @@ def check_catalogue(catalogue: DataFrame) -> dict[str, int]:
     disputed = ~nameless & (F.col("creator_id") != F.col("other_creator_id"))
     found = catalogue.agg(
         F.sum("rows").alias("rows"),
-        F.sum(F.when(nameless, F.col("rows"))).alias("nameless"),
-        F.sum(F.when(F.col("bad_time").isNotNull(), F.col("rows"))).alias("undated"),
+        F.sum("malformed").alias("malformed"),
+        F.sum(F.when(nameless, F.col("rows") - F.col("malformed"))).alias("no_item_id"),
+        F.sum(F.when(F.col("bad_time").isNotNull(), F.col("rows"))).alias("no_time"),
         F.count_if(F.col("listed") & F.col("consumed")).alias("matched"),
+        F.count_if(F.col("consumed")).alias("consumed"),
+        F.count_if(F.col("created")).alias("created"),
         F.count_if(disputed).alias("disputed"),
     ).collect()[0]
     if not found.rows:
@@ -92,31 +117,52 @@ def check_catalogue(catalogue: DataFrame) -> dict[str, int]:
             f"input.items gives {found.disputed:,} item(s) two creators: {row.item_id!r} has {row.creator_id!r} "
             f"and {row.other_creator_id!r}. Keep one creator for each item."
         )
-    if (found.undated or 0) > MOST_BAD_SHARE * found.rows:
-        example = catalogue.select("bad_time").dropna().limit(1).collect()[0][0]
-        raise InputError(
-            f"input.items: {found.undated:,} of {found.rows:,} rows have no readable time, such as {example!r}. "
-            "Check input.items.created_at and input.items.time_format."
-        )
-    if not found.matched:
-        consumed, listed = (catalogue.where(side).limit(1).collect()[0].item_id for side in ("consumed", "listed"))
-        raise InputError(
-            f"input.items lists none of the consumed items: the log has ids such as {consumed!r}, and the items "
-            f"table such as {listed!r}. Check input.interactions.item and input.items.item."
-        )
-    return {"items_no_item_id": found.nameless} if found.nameless else {}
-
-
-def check_creators(dataset: Dataset) -> None:
-    """Creators who never consume are possible, but ids in another spelling are more likely."""
-    creators = dataset.items.where("creator_id IS NOT NULL").select(F.col("creator").alias("user"), "creator_id")
-    if dataset.pairs.join(dataset.per_item(creators), "user", "left_semi").head() or not (creator := creators.head()):
-        return
-    user = dataset.with_ids(dataset.pairs.select("user").limit(1)).collect()[0].user_id
-    message = (
-        f"input.items: no creator is also a consumer. Creators have ids such as {creator.creator_id!r}, and consumers "
-        f"such as {user!r}. Both must be spelt alike: check input.items.creator."
+    faults = {cause: found[cause] for cause in FAULTS if cause in found.asDict() and found[cause]}
+    example = {"malformed": "bad_row", "no_time": "bad_time"}
+    _report_faults(
+        "input.items",
+        {cause: (count, found.rows) for cause, count in faults.items()},
+        lambda cause: _first(catalogue, example[cause]) if cause in example else None,
     )
-    if re.fullmatch(r"\d+\.0", str(creator.creator_id)):
-        raise InputError(f"{message} Export the creators as integers, not as floats.")
+    # A site may list only a few of its items, or have few of them consumed, but hardly both.
+    if (share := found.matched / max(min(found.consumed, found.created or found.rows), 1)) < DOUBTFUL_MATCH:
+        consumed, listed = (_first(catalogue.where(side), "item_id") for side in ("NOT listed", "consumed IS NULL"))
+        message = (
+            f"input.items lists only {found.matched:,} of the {found.consumed:,} consumed items: the log has ids such "
+            f"as {consumed!r}, and the items table such as {listed!r}. "
+            "Check input.interactions.item and input.items.item."
+        )
+        if share < LEAST_MATCH and found.consumed:
+            raise InputError(message)
+        log.warning(message)
+    return {f"items_{cause}": count for cause, count in faults.items()}
+
+
+def check_creators(accounts: DataFrame, summary: Row) -> None:
+    """Creators who never consume are possible, but ids in another spelling are more likely."""
+    if summary.both >= LEAST_MATCH * min(summary.creators, summary.consumers):
+        return
+    creator, user = (_first(accounts.where(f"{lacking} = 0"), "user_id") for lacking in ("events", "items"))
+    message = (
+        f"input.items: only {summary.both:,} of {summary.creators:,} creators are also consumers. Creators have ids "
+        f"such as {creator!r}, and consumers such as {user!r}. Both must be spelt alike: check input.items.creator."
+    )
+    if any(re.fullmatch(r"-?\d+\.0", str(example)) for example in (creator, user)):
+        raise InputError(f"{message} Export the ids as integers, not as floats.")
     log.warning(message)
+
+
+def _report_faults(setting: str, faults: Mapping[str, tuple[int, int]], example_of: Callable[[str], Any]) -> None:
+    """`faults` has the rows of each cause, and the rows that they are weighed against."""
+    time = f"{setting}.{'created_at' if setting == 'input.items' else 'time'}"
+    for cause, (count, among) in sorted(faults.items(), key=lambda fault: fault[1], reverse=True):
+        example = example_of(cause)
+        fault = FAULTS[cause].format(setting=setting, time=time, example=f", such as {example!r}" if example else "")
+        message = f"{setting}: {count:,} of {among:,} rows have {fault}."
+        if sum(count / among for count, among in faults.values()) > MOST_BAD_SHARE:
+            raise InputError(message)
+        log.warning("%s The run goes on without them.", message)
+
+
+def _first(frame: DataFrame, column: str) -> Any:
+    return frame.agg(F.min(column)).collect()[0][0]

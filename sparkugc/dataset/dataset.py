@@ -1,18 +1,19 @@
 """The indexed log that every later stage reads."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from math import inf
 from typing import Any
 
-from pyspark.sql import DataFrame
+from pyspark.sql import DataFrame, Row
 from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import Cluster
 
-MICROS_A_DAY = 86_400 * 10**6
+SECONDS_A_DAY = 86_400
+MICROS_A_DAY = SECONDS_A_DAY * 10**6
 INDEX_COLUMNS = frozenset({"user", "item", "given_item", "similar_item"})
 # Less work than this does not repay the start of a task.
 FEWEST_PAIRS_PER_TASK = 50_000
@@ -48,6 +49,8 @@ class Dataset:
     # What the input held, and the rows left out by cause.
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
+    unusual_accounts: Sequence[Row] = ()
+    similarity_share: float = 1.0  # of the users, among whom sim(u) is counted
 
     @property
     def has_times(self) -> bool:
@@ -61,7 +64,7 @@ class Dataset:
     @contextmanager
     def scoped(self) -> Iterator["Dataset"]:
         """The same log. Whatever is computed from it in the block is freed when the block ends."""
-        with closing(Cluster(self.cluster.spark, self.cluster.broadcast_rows, self.cluster.durable)) as cluster:
+        with closing(self.cluster.branch()) as cluster:
             yield replace(self, cluster=cluster)
 
     def digest(self) -> list[str]:

@@ -9,9 +9,10 @@ from pyspark.sql import functions as F
 
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
-from sparkugc.config.schema import Recommend
+from sparkugc.config.schema import Recommend, Settings
+from sparkugc.dataset.splits import sampled
 from sparkugc.errors import InputError
-from sparkugc.lake.sources import explained
+from sparkugc.lake.faults import explained
 from sparkugc.progress import log
 
 
@@ -38,10 +39,12 @@ class Rules:
         return items.withColumns({"allowed": allowed, "shown": shown}).drop("blocked")
 
     def readers(
-        self, users: DataFrame, user_count: int, pairs: DataFrame, items: DataFrame, chosen: Recommend
+        self, users: DataFrame, user_count: int, pairs: DataFrame, items: DataFrame, settings: Settings
     ) -> tuple[DataFrame, int]:
         """Who gets a list, and a number above all their indices."""
-        readers, strangers = users, 0
+        readers, strangers, chosen = users, 0, settings.recommend
+        if settings.input.interactions.sample_users < 1:
+            readers = readers.where(sampled(settings, "user_id"))
         if chosen.active_days:
             consuming = pairs.where(F.col("latest") <= chosen.active_days).select("user")
             creating = items.where(F.col("age") <= chosen.active_days).select("creator")
@@ -50,7 +53,9 @@ class Rules:
         if "target_users" in self.tables and not chosen.active_days:
             # Numbered apart, so that naming someone whom the log has never seen leaves the model as it is.
             unknown = self.without("excluded_users", self.tables["target_users"].join(users, "user_id", "left_anti"))
-            unknown, strangers = number_rows(self.cluster, unknown, "user", "user_id")
+            unknown, strangers = number_rows(
+                self.cluster, unknown.where(sampled(settings, "user_id")), "user", "user_id"
+            )
             readers = readers.unionByName(unknown.withColumn("user", F.col("user") + user_count), True)
         return readers if readers is users else self.cluster.keep(readers), user_count + strangers
 
@@ -59,6 +64,18 @@ class Rules:
             return None
         blocks = self.tables["blocked_creators"].join(readers, "user_id", "inner")
         return self.cluster.keep(blocks.join(creators, "creator_id", "inner").select("user", "creator"))
+
+    def report_unmatched(self, events: DataFrame, catalogue: DataFrame) -> None:
+        """A ban in another spelling would do nothing, unseen."""
+        for rule, table in self.tables.items():
+            column = table.columns[0]
+            known = events.select("user_id").union(catalogue.select("creator_id")) if column == "user_id" else catalogue
+            named = self.cluster.lookup(table.select(column), self.sizes[rule])
+            if self.sizes[rule] and not known.join(named, column, "left_semi").head():
+                theirs, ours = (frame.select(column).dropna().limit(1).collect()[0][0] for frame in (table, known))
+                log.warning(
+                    f"input.{rule} names no known {column}. Its ids are like {theirs!r}, the log's like {ours!r}."
+                )
 
     def _joined(self, rule: str, frame: DataFrame, column: str | None, how: str) -> DataFrame:
         if rule not in self.tables:

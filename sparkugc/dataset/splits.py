@@ -8,6 +8,7 @@ from operator import or_
 from pyspark.sql import Column, DataFrame, Window
 from pyspark.sql import functions as F
 
+from sparkugc.config.schema import Settings
 from sparkugc.dataset.dataset import Dataset
 
 VALIDATION_SHARE = 0.05
@@ -23,7 +24,13 @@ def hashed_sample(share: float, seed: int, *keys: str) -> Column:
     return lot(seed, *keys) < share
 
 
-def lot(seed: int, *keys: str, salt: str | None = None) -> Column:
+def sampled(settings: Settings, user_id: str) -> Column:
+    """Whether the user is in the sample. By the id's text, so that its type does not matter."""
+    share = settings.input.interactions.sample_users
+    return lot(settings.seed, F.col(user_id).cast("string"), salt="sample") < share if share < 1 else F.lit(True)
+
+
+def lot(seed: int, *keys: str | Column, salt: str | None = None) -> Column:
     """A number from 0 to 1 that depends on nothing else."""
     return F.pmod(F.xxhash64(*keys, F.lit(seed), F.lit(salt).cast("string")), F.lit(2**30)) / 2**30
 

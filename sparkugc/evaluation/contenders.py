@@ -92,4 +92,4 @@ def judge(split: Split, contender: Contender, top_n: int, keeper: Cluster) -> tu
         history = history.unionByName(split.truth.withColumn("is_test", F.lit(True)), True).fillna(0)
         order = Order(top_n, contender.settings.recommend.max_per_creator or 0)
         step = partial(judge_users, ranker.scorer, order)
-        return keeper.keep(scan(dataset, tested, history, step, SCHEMA, order, passes=2)), fitted.course
+        return keeper.keep(scan(dataset, tested, history, step, SCHEMA, order)), fitted.course

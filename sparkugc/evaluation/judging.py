@@ -19,18 +19,18 @@ def judge_users(scorer: Scorer, order: Order, part: int, inbox: Iterable[Block])
     The histories hold the test pairs too, marked `is_test`. The catalogue passes twice, since a
     test pair's own score must be known before the items below it can be counted.
     """
-    for everything, passes in meet(inbox):
+    for everything, catalogue in meet(inbox):
         is_test, rows = everything.history["is_test"], expand(everything.history_starts)
         audience, tests = everything.with_history(~is_test), everything.with_history(is_test)
         lists = new_lists(audience, order)
-        scorer, audience = scorer.prepared(lists, audience, passes)
+        scorer, audience = scorer.prepared(lists, audience, catalogue)
         own_scores = np.zeros(np.count_nonzero(is_test), np.float32)
         below, rivals = np.zeros(len(own_scores), np.int64), np.zeros(len(lists.users), np.int64)
-        for block in next(passes):
+        for block in catalogue:
             fill_lists(scorer, lists, audience, block)
             columns = find_unsorted(block.items["item"], tests.history["item"])
             _look_up(scorer, audience, block, rows[is_test], columns, own_scores)
-        for block in next(passes):
+        for block in catalogue:
             columns = find_unsorted(block.items["item"], everything.history["item"])
             for first, scores in _tiles(scorer, audience, block):
                 _count_below(

@@ -8,22 +8,30 @@ from math import ceil
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import gather, table_schema, tabulate
+from sparkugc.cluster.exchange import collect_blocks, exchange, gather, only, rows_of, table_schema
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.config.schema import NaiveBayes
 from sparkugc.dataset.dataset import Dataset
-from sparkugc.features.counting.neighbours import count_neighbours, index_consumers, index_histories
+from sparkugc.features.counting.neighbours import count_neighbours, index_items
 
 PAIRS_PER_TASK = 20_000_000
 NEIGHBOURS_PER_TASK = 16_000_000
-SCHEMA = table_schema(item="int", standing="int", users="long")
+SCHEMA = table_schema(item="int", given_item="int", users="long", p_s="double")
+TOTALS_SCHEMA = table_schema(item="int", consumers="long", panel_consumers="long", companions="long")
 
 
 @dataclass(frozen=True)
 class Cooccurrence:
-    counts: DataFrame  # item (j), given_item (i), users (C_ij), p_s: after pruning
+    blocks: DataFrame  # the columns of `counts`, with item j in part j % parts
+    parts: int
     # item, consumers, panel_consumers (C_ii), companions (M_i): for consumed items, before pruning
     totals: DataFrame
+    sums: dict[str, int]  # neighbours: the rows of `counts`; and the sums of the last two columns of `totals`
+
+    @property
+    def counts(self) -> DataFrame:
+        """item (j), given_item (i), users (C_ij), p_s: after pruning."""
+        return rows_of(self.blocks, SCHEMA, self.parts)
 
 
 def cooccurrence(
@@ -36,37 +44,30 @@ def cooccurrence(
     """
     cluster = dataset.cluster
     panel = cluster.keep(_panel(dataset, coverage, settings))
-    panel_pairs = dataset.pairs.join(dataset.per_user(panel), "user", "inner")
-    in_panel = panel_pairs.groupBy("item").agg(
-        F.count("*").alias("panel_consumers"), F.sum("others").alias("companions")
-    )
-    totals = popularity.select("item", "consumers").join(in_panel, "item", "left").fillna(0)
     # An item's standing settles ties in pruning: more consumers first, and then by id.
-    totals, consumed_items = number_rows(cluster, totals, "standing", F.desc("consumers"), "item")
+    items, consumed = number_rows(
+        cluster, popularity.select("item", "consumers"), "standing", F.desc("consumers"), "item"
+    )
+    limit = min(settings.neighbours or consumed, consumed)
+    unpruned = panel.agg(F.sum(F.col("others") * (F.col("others") + 1))).collect()[0][0] or 0
+    room = min(unpruned, limit * consumed)
+    parts = max(ceil(dataset.pair_count / PAIRS_PER_TASK), ceil(room / NEIGHBOURS_PER_TASK), dataset.useful_tasks)
 
-    limit = min(settings.neighbours or consumed_items, consumed_items)
-    room = totals.agg(F.sum(F.least("companions", F.lit(limit)))).collect()[0][0]
-    slices = ceil(dataset.pair_count / PAIRS_PER_TASK)
-    parts = max(slices, ceil(room / NEIGHBOURS_PER_TASK), dataset.useful_tasks)
-    ranked = panel_pairs.join(dataset.per_item(totals.select("item", "standing")), "item", "inner")
-    # Dealing items out by standing gives every task its share of the popular ones.
-    neighbours = tabulate(
-        count_neighbours,
-        SCHEMA,
-        parts,
-        gather(
-            ranked.select("item", "standing", "user", "others"),
-            F.col("standing") % parts,
-            parts,
-            partial(index_consumers, limit),
-        ),
-        streamed=[gather(ranked.select("standing", "user"), F.col("standing") % slices, slices, index_histories)],
+    pairs = (
+        dataset.pairs.join(dataset.per_user(panel), "user", "left")
+        .join(dataset.per_item(items), "item", "inner")
+        .select("item", "standing", "user", F.coalesce("others", F.lit(-1)).cast("int").alias("others"))
     )
-    given = totals.select("standing", F.col("item").alias("given_item"), "panel_consumers")
-    counts = neighbours.join(dataset.per_item(given), "standing", "inner").select(
-        "item", "given_item", "users", (F.col("users") / F.col("panel_consumers")).alias("p_s")
-    )
-    return Cooccurrence(counts, totals.drop("standing"))
+    indexed = cluster.keep(gather(pairs, F.col("item") % parts, parts, partial(index_items, limit)))
+    step = partial(count_neighbours, consumed)
+    counted = cluster.keep(exchange(step, parts, only(indexed, "consumers"), streamed=[only(indexed, "histories")]))
+    reports = collect_blocks(only(counted.union(indexed), "sums"))
+    sums = {
+        name: sum(int(report[name]) for report in reports if name in report.arrays)
+        for name in ("neighbours", "panel_consumers", "companions")
+    }
+    totals = cluster.keep(rows_of(only(indexed, "totals"), TOTALS_SCHEMA, parts))
+    return Cooccurrence(only(counted, "neighbours"), parts, totals, sums)
 
 
 def _panel(dataset: Dataset, coverage: DataFrame | None, settings: NaiveBayes) -> DataFrame:

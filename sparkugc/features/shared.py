@@ -54,6 +54,8 @@ class Features:
 
     @cached_property
     def role_similarity(self) -> DataFrame:
+        if self.dataset.similarity_share < 1:
+            self.progress.figures["similarity_sample"] = self.dataset.similarity_share
         with self.progress.stage("role_similarity"):
             return self.dataset.cluster.keep(role_similarity(self.dataset))
 
@@ -78,8 +80,7 @@ class Features:
         if key not in self._cooccurrences:
             needed = self.popularity, self.coverage if settings.panel < 1 else None
             with self.progress.stage("cooccurrence"):
-                found = cooccurrence(self.dataset, *needed, settings)
-                self._cooccurrences[key] = Cooccurrence(self.dataset.cluster.keep(found.counts), found.totals)
+                self._cooccurrences[key] = cooccurrence(self.dataset, *needed, settings)
         return self._cooccurrences[key]
 
     def table(self, name: str, settings: NaiveBayes) -> DataFrame:

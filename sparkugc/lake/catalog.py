@@ -4,15 +4,12 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import StructField, StructType
 
 from sparkugc.errors import InputError
+from sparkugc.lake.columns import backticked
+from sparkugc.lake.faults import explained
 from sparkugc.lake.manifest import Entry
-from sparkugc.lake.sources import explained
 
 # A table without this property is someone else's.
 MARK = "written.by.sparkugc"
-
-
-def identifier(name: str) -> str:
-    return "`" + name.replace("`", "``") + "`"
 
 
 def literal(text: str) -> str:
@@ -25,7 +22,7 @@ class Catalog:
         self.spark, self.database = spark, database
 
     def name(self, table: str) -> str:
-        return f"{self.database}.{identifier(table)}"
+        return f"{self.database}.{backticked(table)}"
 
     def exists(self, table: str) -> bool:
         return self.spark.catalog.tableExists(self.name(table))
@@ -84,4 +81,4 @@ class Catalog:
 
 
 def _columns(fields: list[StructField]) -> str:
-    return ", ".join(f"{identifier(field.name)} {field.dataType.simpleString()}" for field in fields)
+    return ", ".join(f"{backticked(field.name)} {field.dataType.simpleString()}" for field in fields)

@@ -1,24 +1,38 @@
 """Finding the columns that settings name, and reading them as ids and times."""
 
 import re
+from collections.abc import Iterator
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql import types as T
 
+from sparkugc.config.schema import MAX_ID_BYTES
 from sparkugc.errors import InputError, suggestion
+from sparkugc.lake.faults import MALFORMED, refusing
 
 # Epoch numbers from 1973 to the year 5138 fall in a separate range for each unit.
 SECONDS_BELOW, MILLISECONDS_BELOW, MICROSECONDS_BELOW = 10**11, 10**14, 10**17
 TIME_TYPES = (T.TimestampType, T.TimestampNTZType, T.DateType)
-DATE_TEXT = re.compile(r"\d{4}-\d\d?-\d\d?([ T].*)?|\d\d?[/.]\d\d?[/.]\d{4}( .*)?|\d{4}/\d\d?/\d\d?( .*)?")
-EPOCH_TEXT = re.compile(r"[1-4]\d{9}(\d{3}){0,3}(\.\d+)?|[6-9]\d{8}(\d{3}){0,3}(\.\d+)?")
-TIME_LIKE_NAME = re.compile(r"time|date|epoch|created|posted|(^|[_\s])(ts|at|utc|when)$", re.I)
+DATE_TEXT = re.compile(r"(\d{4}([-/.])\d\d?\2\d\d?|\d\d?([-/.])\d\d?\3\d{4}|\d\d?/\d\d?/\d\d)([ T].*)?")
+EPOCH_TEXT = re.compile(r"[1-4]\d{9}(\d{3}){0,3}(\.\d+)?|[6-9]\d{8}(\d{3}){0,3}(\.\d+)?|20\d{6}")
+TIME_LIKE_NAME = re.compile(r"time|date|epoch|created|posted|(^|[_\s.])(ts|at|utc|when|dt|ds|day)$", re.I)
 SAMPLE_ROWS = 20
+# Marks the columns of a file whose encoding no setting names.
+ASSUMED_UTF8, UNDECODED = "assumed_utf8", "\ufffd"
+LOST_DIGITS = "holds floats such as {}, which may have lost digits. Export the ids as text or as integers."
+
+
+def backticked(name: str) -> str:
+    return "`" + name.replace("`", "``") + "`"
 
 
 def quoted(name: str) -> Column:
-    return F.col("`" + name.replace("`", "``") + "`")
+    return F.col(backticked(name))
+
+
+def plain_name(name: str) -> str:
+    return name.strip().lower()
 
 
 def find_column(frame: DataFrame, name: str) -> Column | None:
@@ -26,7 +40,7 @@ def find_column(frame: DataFrame, name: str) -> Column | None:
 
     def match(schema: T.DataType, wanted: str) -> T.StructField | None:
         fields = schema.fields if isinstance(schema, T.StructType) else []
-        alike = [field for field in fields if field.name.strip().lower() == wanted.strip().lower()]
+        alike = [field for field in fields if plain_name(field.name) == plain_name(wanted)]
         return next((field for field in alike if field.name == wanted), alike[0] if alike else None)
 
     if field := match(frame.schema, name):
@@ -43,7 +57,8 @@ def find_column(frame: DataFrame, name: str) -> Column | None:
 def require_column(frame: DataFrame, name: str, setting: str) -> Column:
     column = find_column(frame, name)
     if column is None:
-        raise InputError(f"{setting}: the input has no column {name!r}. {suggestion(name, frame.columns)}")
+        known = (path for path, _, _ in _leaves(frame.schema))
+        raise InputError(f"{setting}: the input has no column {name!r}. {suggestion(name, known)}")
     return column
 
 
@@ -56,21 +71,30 @@ def id_column(frame: DataFrame, name: str, setting: str) -> Column:
     column = require_column(frame, name, setting)
     kind = type_of(frame, column)
     if isinstance(kind, T.StringType | T.VarcharType | T.CharType):
-        return F.when(F.trim(column) != "", column.cast("string"))
+        is_assumed = ASSUMED_UTF8 in frame.select(column).schema[0].metadata
+        return _text_id(column.cast("string"), f"{setting}: column {name!r}", is_assumed)
     if isinstance(kind, T.IntegralType | T.NullType) or (isinstance(kind, T.DecimalType) and not kind.scale):
         return column
-    if isinstance(kind, T.FloatType | T.DoubleType):
+    if isinstance(kind, T.FractionalType):
         # pandas turns whole numbers into floats as soon as one of them is missing.
         exact_below = 2 ** (24 if isinstance(kind, T.FloatType) else 53)
         present = F.when(~F.isnan(column), column)
-        spoilt = frame.select(column).where((F.abs(present) >= exact_below) | (present % 1 != 0)).head()
-        if spoilt:
-            raise InputError(
-                f"{setting}: column {name!r} holds floats such as {spoilt[0]!r}, which may have lost digits. "
-                "Export the ids as text or as integers."
-            )
-        return present.cast("long")
+        is_spoilt = (F.abs(present) >= exact_below) | (present % 1 != 0)
+        return refusing(present, is_spoilt, f"{setting}: column {name!r} {LOST_DIGITS}", column.cast("string")).cast(
+            "long"
+        )
     raise InputError(f"{setting}: column {name!r} is {kind.simpleString()}. Ids must be text or integers.")
+
+
+def _text_id(text: Column, where: str, is_assumed_utf8: bool) -> Column:
+    # As a spreadsheet saves a long number. The plain search spares nearly every row the pattern.
+    checked = refusing(text, text.contains("+") & text.rlike(r"^\d([.,]\d+)?[eE]\+\d\d$"), f"{where} {LOST_DIGITS}")
+    if is_assumed_utf8:
+        # Letters that could not be decoded all look alike, which would merge their ids.
+        remedy = 'Name the encoding, as in options = { encoding = "windows-1252" }.'
+        checked = refusing(checked, text.contains(UNDECODED), f"{where} is not UTF-8: it holds {{}}. {remedy}", text)
+    too_long = f"{where} holds an id that begins {{}} and passes the limit of {MAX_ID_BYTES:,} bytes. Hash such ids."
+    return F.when(F.trim(text) != "", refusing(checked, F.octet_length(text) > MAX_ID_BYTES, too_long, text))
 
 
 def time_source(
@@ -103,20 +127,20 @@ def epoch_micros(frame: DataFrame, column: Column, time_format: str | None, sett
     if isinstance(kind, T.NumericType):
         _refuse_doubtful_nanoseconds(frame, column, setting)
         return _from_epoch(column)
-    return (
-        F.when(text.rlike(r"^\d{1,19}(\.\d+)?$"), _from_epoch(text.cast("decimal(28,6)")))
-        .otherwise(F.unix_micros(F.try_to_timestamp(text)))
-    )  # fmt: skip
+    # Spark alone would take 12:30 for a time of today.
+    return F.when(text.rlike(r"^\d{4}-\d\d?-\d"), F.unix_micros(F.try_to_timestamp(text))).when(
+        text.rlike(r"^\d{1,19}(\.\d+)?$"), _from_epoch(text.cast("decimal(28,6)"))
+    )
 
 
 def _refuse_doubtful_nanoseconds(frame: DataFrame, column: Column, setting: str) -> None:
-    """Spark reads Parquet's nanosecond times as bare numbers, and so loses whether they had a zone."""
+    """In a table or a query, Parquet's nanosecond times are bare numbers, with no word of whether they had a zone."""
     zone = frame.sparkSession.conf.get("spark.sql.session.timeZone")
     first = frame.select(column.alias("time")).dropna().head() if zone not in ("UTC", "Etc/UTC") else None
     if first and abs(first.time) >= MICROSECONDS_BELOW:
         raise InputError(
-            f"{setting}: times in nanoseconds, such as {first.time}, may be in UTC or in {zone}. Save them in "
-            'microseconds (in pandas: coerce_timestamps="us"), or convert them in a query.'
+            f"{setting}: times in nanoseconds, such as {first.time}, may be in UTC or in {zone}. "
+            "Read their Parquet files by `path`, or convert them in a query."
         )
 
 
@@ -134,16 +158,25 @@ def _from_epoch(number: Column) -> Column:
 
 
 def _likely_time_column(frame: DataFrame, ids: list[str]) -> str | None:
-    id_names = {name.strip().lower() for name in ids}
-    others = [field for field in frame.schema if field.name.strip().lower() not in id_names]
-    for field in others:
-        if isinstance(field.dataType, TIME_TYPES):
-            return field.name
-    names = [field.name for field in others if isinstance(field.dataType, T.StringType | T.NumericType)]
-    sample = frame.select(*map(quoted, names)).head(SAMPLE_ROWS) if names else []
-    for name, column in zip(names, zip(*sample, strict=True), strict=False):
+    others = [leaf for leaf in _leaves(frame.schema) if plain_name(leaf[0]) not in map(plain_name, ids)]
+    for name, _, kind in others:
+        if isinstance(kind, TIME_TYPES):
+            return name
+    columns = {name: column for name, column, kind in others if isinstance(kind, T.StringType | T.NumericType)}
+    sample = frame.select(*columns.values()).head(SAMPLE_ROWS) if columns else []
+    for name, column in zip(columns, zip(*sample, strict=True), strict=False):
         values = [str(value).strip() for value in column if value is not None]
         forms = [DATE_TEXT, EPOCH_TEXT] if TIME_LIKE_NAME.search(name) else [DATE_TEXT]
         if any(2 * sum(bool(form.fullmatch(value)) for value in values) > len(values) for form in forms):
             return name
     return None
+
+
+def _leaves(schema: T.StructType, parent: Column | None = None) -> Iterator[tuple[str, Column, T.DataType]]:
+    """Each column, nested ones by their dotted paths."""
+    for field in schema:
+        column = quoted(field.name) if parent is None else parent.getField(field.name)
+        if isinstance(field.dataType, T.StructType):
+            yield from ((f"{field.name}.{path}", leaf, kind) for path, leaf, kind in _leaves(field.dataType, column))
+        elif field.name != MALFORMED:
+            yield field.name, column, field.dataType

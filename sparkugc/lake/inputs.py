@@ -8,10 +8,11 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, NullType, StringType
 
 from sparkugc.cluster.session import sql_settings
-from sparkugc.config.schema import Interactions, Items, Settings
+from sparkugc.config.schema import Interactions, Items, Settings, Source
 from sparkugc.errors import InputError
 from sparkugc.lake.columns import epoch_micros, id_column, require_column, time_source
-from sparkugc.lake.sources import explained, open_source
+from sparkugc.lake.faults import MALFORMED, explained, refusing
+from sparkugc.lake.sources import open_source
 
 RULE_COLUMNS = {
     "blocked_items": ["item_id"],
@@ -23,10 +24,11 @@ RULE_COLUMNS = {
 
 @dataclass(frozen=True)
 class Inputs:
-    """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read."""
+    """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read, and
+    `bad_row` that of a row that could not be taken apart."""
 
-    events: DataFrame  # user_id, item_id, time, bad_time, kind, weight (null: the kind has none)
-    items: DataFrame | None  # item_id, creator_id, time, bad_time
+    events: DataFrame  # user_id, item_id, time, bad_time, bad_row, kind, weight (null: the kind has none)
+    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row
     preferences: DataFrame | None  # user_id, smoothing
     rules: Mapping[str, DataFrame]  # those of RULE_COLUMNS that are set, with ids in the log's types
     events_have_times: bool
@@ -40,6 +42,9 @@ def reading_settings(settings: Settings) -> dict[str, str]:
         # pandas writes nanoseconds, which Spark otherwise refuses.
         "spark.sql.legacy.parquet.nanosAsLong": "true",
         "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+        "spark.sql.legacy.javaCharsets": "true",
+        # Otherwise the surplus fields of a row would go unseen.
+        "spark.sql.csv.parser.columnPruning.enabled": "false",
         "spark.sql.sources.partitionColumnTypeInference.enabled": "false",
     }
 
@@ -50,7 +55,7 @@ def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, Dat
         frames = dict(given)
         for name, source in settings.input:
             if source and name not in frames:
-                frames[name] = open_source(spark, source, f"input.{name}")
+                frames[name] = _open(spark, source, name)
         with explained("input.interactions"):
             events, events_have_times = _events(frames["interactions"], settings.input.interactions)
         items, items_have_times = None, False
@@ -69,7 +74,8 @@ def read_rules(frames: Mapping[str, DataFrame], user: DataType, item: DataType) 
     for name in RULE_COLUMNS.keys() & frames.keys():
         setting, columns = f"input.{name}", RULE_COLUMNS[name]
         with explained(setting):
-            ids = frames[name].select(*(id_column(frames[name], column, setting).alias(column) for column in columns))
+            frame = _whole(frames[name], setting)
+            ids = frame.select(*(id_column(frame, column, setting).alias(column) for column in columns))
         rules[name] = ids.dropna().select(
             *(_as_type(column, item if column == "item_id" else user) for column in columns)
         )
@@ -82,19 +88,36 @@ def read_bans(spark: SparkSession, settings: Settings, lists: DataFrame) -> dict
     An items table adds `listed_items`, and the excluded users' as `excluded_items`.
     """
     sources = {name: source for name, source in settings.input if source}
-    frames = {name: open_source(spark, sources[name], f"input.{name}") for name in sources.keys() & RULE_COLUMNS}
+    frames = {name: _open(spark, sources[name], name) for name in sources.keys() & RULE_COLUMNS}
     frames.pop("target_users", None)
     types = lists.schema["user_id"].dataType, lists.schema["item_id"].dataType
     bans = read_rules(frames, *types)
     if settings.input.items:
-        items, _ = _items(open_source(spark, settings.input.items, "input.items"), settings.input.items)
+        items, _ = _items(_open(spark, settings.input.items, "items"), settings.input.items)
         ids = _as_type("item_id", types[1]), _as_type("creator_id", types[0])
-        items = items.select(*ids).dropna(subset="item_id")
+        items = items.where("bad_row IS NULL").select(*ids).dropna(subset="item_id")
         bans["listed_items"] = items.select("item_id")
         if "excluded_users" in bans:
             made = items.join(bans["excluded_users"].toDF("creator_id"), "creator_id", "left_semi")
             bans["excluded_items"] = made.select("item_id")
     return bans
+
+
+def _open(spark: SparkSession, source: Source, name: str) -> DataFrame:
+    named = source.model_dump(include={"item", "user", "creator"}).values()
+    return open_source(spark, source, f"input.{name}", list(named) or RULE_COLUMNS.get(name, ["user_id"]))
+
+
+def _bad_row(frame: DataFrame) -> Column:
+    return (F.col(MALFORMED) if MALFORMED in frame.columns else F.lit(None).cast("string")).alias("bad_row")
+
+
+def _whole(frame: DataFrame, setting: str) -> DataFrame:
+    """For a table of which no row may be lost: a ban that is not read would be a leak."""
+    if MALFORMED not in frame.columns:
+        return frame
+    row, message = F.col(MALFORMED), f"{setting}: the row {{}} does not fit the file's format. Mend it."
+    return frame.where(refusing(F.lit(True), row.isNotNull(), message, row))
 
 
 def _as_type(column: str, kind: DataType) -> Column:
@@ -120,7 +143,7 @@ def _events(frame: DataFrame, names: Interactions) -> tuple[DataFrame, bool]:
         kind = F.trim(require_column(frame, names.kind, f"{setting}.kind").cast("string"))
         weight = F.coalesce(*(F.when(kind == name, float(value)) for name, value in names.weights.items()))
     ids = user.alias("user_id"), item.alias("item_id")
-    return frame.select(*ids, *times, kind.alias("kind"), weight.alias("weight")), time is not None
+    return frame.select(*ids, *times, _bad_row(frame), kind.alias("kind"), weight.alias("weight")), time is not None
 
 
 def _items(frame: DataFrame, names: Items) -> tuple[DataFrame, bool]:
@@ -129,7 +152,7 @@ def _items(frame: DataFrame, names: Items) -> tuple[DataFrame, bool]:
     creator = id_column(frame, names.creator, f"{setting}.creator")
     time = time_source(frame, names.created_at, "created_at", f"{setting}.created_at", [names.item, names.creator])
     times = _times(frame, time, names.time_format, f"{setting}.created_at")
-    return frame.select(item.alias("item_id"), creator.alias("creator_id"), *times), time is not None
+    return frame.select(item.alias("item_id"), creator.alias("creator_id"), *times, _bad_row(frame)), time is not None
 
 
 def _times(frame: DataFrame, source: Column | None, time_format: str | None, setting: str) -> list[Column]:
@@ -142,10 +165,14 @@ def _times(frame: DataFrame, source: Column | None, time_format: str | None, set
 def _preferences(frame: DataFrame) -> DataFrame:
     setting = "input.preferences"
     with explained(setting):
-        chosen = frame.select(
-            id_column(frame, "user_id", setting).cast("string").alias("user_id"),
-            require_column(frame, "smoothing", setting).cast("string").alias("text"),
-        ).where("user_id IS NOT NULL AND trim(text) != ''")
+        chosen = (
+            _whole(frame, setting)
+            .select(
+                id_column(frame, "user_id", setting).cast("string").alias("user_id"),
+                require_column(frame, "smoothing", setting).cast("string").alias("text"),
+            )
+            .where("user_id IS NOT NULL AND trim(text) != ''")
+        )
         chosen = chosen.withColumn("smoothing", F.expr("try_cast(text AS double)"))
         by_user = chosen.groupBy("user_id").agg(
             F.min("smoothing").alias("smoothing"),

@@ -4,15 +4,16 @@ from pathlib import Path, PurePosixPath
 
 from pyspark.sql import SparkSession
 
-from sparkugc.cluster.session import hadoop_path
+from sparkugc.cluster.jvm import hadoop_path
 from sparkugc.config.schema import Settings
 from sparkugc.errors import InputError
-from sparkugc.lake.sources import explained
+from sparkugc.lake.faults import explained
 
 TABLES = (
     "recommendations", "fallback", "similar_items", "recommended_creators",
     "popularity", "coverage", "role_similarity", "cooccurrence",
-    "user_vectors", "item_vectors", "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
+    "user_vectors", "item_vectors", "unusual_accounts",
+    "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
 # The tables of lists, each with what a list belongs to.
 LIST_KEYS = {
@@ -38,9 +39,9 @@ def check_output_apart(spark: SparkSession, settings: Settings, path: str) -> No
     for name, source in settings.input:
         if source and source.path:
             given = resolved(source.path, f"input.{name}.path")
-            if output.is_relative_to(given) or any(
-                given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs")
-            ):
+            # The input may be a pattern, which would take in the output's files on the next night.
+            is_inside = any(place.match(str(given)) or place == given for place in (output, *output.parents))
+            if is_inside or any(given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs")):
                 raise InputError(
                     f"output.path ({path}) overlaps input.{name}.path ({source.path}). "
                     "Give the output a folder of its own."

@@ -11,7 +11,7 @@ from sparkugc.lake.manifest import MODEL, Entry, require_known_format
 from sparkugc.lake.publication import Publication
 from sparkugc.lake.storage import Storage
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 FILE = f"{MODEL}/model.json"
 
 

@@ -7,11 +7,12 @@ from pyspark.sql import SparkSession
 from sparkugc.cluster.connectors import check_connectors
 from sparkugc.config.schema import Settings
 from sparkugc.errors import InputError
-from sparkugc.lake.catalog import Catalog, identifier
+from sparkugc.lake.catalog import Catalog
+from sparkugc.lake.columns import backticked
+from sparkugc.lake.faults import explained
 from sparkugc.lake.layout import check_output_apart
 from sparkugc.lake.manifest import Manifest
 from sparkugc.lake.shelves import Folders, Shelf
-from sparkugc.lake.sources import explained
 from sparkugc.lake.storage import Storage, open_storage
 from sparkugc.lake.table_formats import Delta, Iceberg
 
@@ -36,11 +37,27 @@ class Output:
         return replace(found, format=self.format, database=self.database)
 
 
+def existing_output(spark: SparkSession, settings: Settings) -> Output | None:
+    """Checks the settings and writes nothing. None: it is in a database that has yet to be created."""
+    chosen = settings.output
+    if chosen.database and not chosen.path:
+        check_connectors(spark, settings)
+        _check_catalog(spark, chosen.database, chosen.format)
+        if not spark.catalog.databaseExists(_quoted(chosen.database)):
+            return None
+    return open_output(spark, settings, may_create=False)
+
+
+def check_writable(spark: SparkSession, settings: Settings) -> None:
+    if output := existing_output(spark, settings):
+        output.storage.check_writable()
+
+
 def open_output(spark: SparkSession, settings: Settings, may_create: bool = True) -> Output:
     check_connectors(spark, settings)
     chosen, catalog = settings.output, None
     if chosen.database:
-        catalog = Catalog(spark, ".".join(map(identifier, chosen.database.split("."))))
+        catalog = Catalog(spark, _quoted(chosen.database))
         _check_catalog(spark, chosen.database, chosen.format)
         if may_create:
             catalog.create_database()
@@ -59,6 +76,10 @@ def open_output(spark: SparkSession, settings: Settings, may_create: bool = True
     output = Output(storage, shelf, chosen.format, chosen.database)
     output.manifest()  # Refuses another program's folder, or a newer format, before any work is done.
     return output
+
+
+def _quoted(database: str) -> str:
+    return ".".join(map(backticked, database.split(".")))
 
 
 def _check_catalog(spark: SparkSession, database: str, table_format: str) -> None:

@@ -17,10 +17,10 @@ from pyspark.sql.types import StructField
 
 from sparkugc.config.secrets import redact
 from sparkugc.errors import GateError, InputError
+from sparkugc.lake.faults import last_line
 from sparkugc.lake.manifest import MODEL, Entry, Manifest
 from sparkugc.lake.output import Output
 from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.sources import last_line
 from sparkugc.progress import log
 
 JOURNAL = "_journal.json"

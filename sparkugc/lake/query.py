@@ -10,9 +10,9 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import NumericType
 
 from sparkugc.errors import InputError
+from sparkugc.lake.faults import explained, first_lines
 from sparkugc.lake.layout import TABLES
 from sparkugc.lake.output import Output
-from sparkugc.lake.sources import explained, first_lines
 
 MOST_TABLE_ROWS = 1000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")

@@ -37,6 +37,7 @@ SCHEMA = pa.schema(
         "dropped": COUNTS,
         "stage_seconds": FIGURES,
         "validation": FIGURES,
+        "approximations": FIGURES,
     }
 )
 
@@ -57,6 +58,7 @@ class RunRecord:
     chosen: dict[str, float] = field(default_factory=dict)
     stage_seconds: dict[str, float] = field(default_factory=dict)
     validation: dict[str, float] = field(default_factory=dict)
+    approximations: dict[str, float] = field(default_factory=dict)
 
     def inherit(self, earlier: Mapping[str, Any], rule_sizes: Mapping[str, int]) -> None:
         """Of a rollback: later runs are held against the figures of the run that it restores."""
@@ -66,6 +68,7 @@ class RunRecord:
             rule_sizes
         )
         self.chosen, self.validation = dict(earlier["chosen"]), dict(earlier["validation"])
+        self.approximations = dict(earlier.get("approximations") or {})
 
     def write(self, shelf: Shelf, run: Entry, status: str, error: str | None = None) -> None:
         row = (

@@ -8,23 +8,34 @@ import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.types import StructType
+from pyspark.sql.types import ArrayType, BinaryType, StructType
 
-from sparkugc.cluster.session import hadoop_classes, hadoop_path, rename_over, sql_settings
+from sparkugc.cluster.jvm import hadoop_classes, hadoop_path, rename_over
+from sparkugc.cluster.session import sql_settings
 from sparkugc.errors import InputError, OutputBusyError
-from sparkugc.lake.sources import explained
+from sparkugc.lake.faults import explained
 
 OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
 # A lease is renewed every tenth of this.
 LEASE_SECONDS = 30
 # A copy keeps each file's range of ids, by which a reader skips the others.
 FILE_BY_FILE = {"spark.sql.files.openCostInBytes": str(2**40), "spark.sql.files.maxPartitionBytes": str(2**30)}
+# Parquet works these out for every value. Readers look rows up by other columns.
+WRITE_OPTIONS = {
+    "parquet.size.statistics.enabled": "false",
+    **{f"parquet.column.statistics.enabled#{name}": "false" for name in ("payload", "state", "score", "source", "p_s")},
+}
+RAW_OPTIONS = {
+    "compression": "none",
+    "parquet.enable.dictionary": "false",
+    "parquet.block.size": str(2**24),
+}
 
 
 class Storage(ABC):
@@ -44,9 +55,11 @@ class Storage(ABC):
         # Spark takes a path as a pattern.
         return reader.option("mergeSchema", all_dates).parquet(re.sub(r"([\\*?\[\]{}])", r"\\\1", self.url(name)))
 
-    def write_table(self, frame: DataFrame, name: str, options: Mapping[str, str] | None = None) -> None:
+    def write_table(self, frame: DataFrame, name: str) -> None:
+        # Blocks and vectors are floats, which neither repeat nor compress.
+        is_raw = any(isinstance(field.dataType, BinaryType | ArrayType) for field in frame.schema)
         # Some object stores still show a folder for a while after its last file has gone.
-        frame.write.options(**options or {}).parquet(self.url(name), mode="overwrite")
+        frame.write.options(**WRITE_OPTIONS | (RAW_OPTIONS if is_raw else {})).parquet(self.url(name), mode="overwrite")
 
     def copy_table(self, source: str, target: str) -> None:
         with sql_settings(self.spark, FILE_BY_FILE):

@@ -8,9 +8,11 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.cluster.connectors import CLASSES
-from sparkugc.cluster.session import iceberg_table, sql_settings, task_slots
+from sparkugc.cluster.jvm import iceberg_table
+from sparkugc.cluster.session import sql_settings, task_slots
 from sparkugc.errors import InputError
-from sparkugc.lake.catalog import MARK, Catalog, identifier
+from sparkugc.lake.catalog import MARK, Catalog
+from sparkugc.lake.columns import backticked
 from sparkugc.lake.manifest import Entry, Manifest
 from sparkugc.lake.shelves import Shelf, date_folder
 from sparkugc.lake.storage import FILE_BY_FILE, Storage
@@ -75,7 +77,7 @@ class DeltaPaths(Catalog):
         self.storage = storage
 
     def name(self, table: str) -> str:
-        return f"delta.{identifier(self.storage.url(table))}"
+        return f"delta.{backticked(self.storage.url(table))}"
 
     def exists(self, table: str) -> bool:
         return any(name.endswith(".json") for name in self.storage.children(f"{table}/_delta_log"))

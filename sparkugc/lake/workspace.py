@@ -6,26 +6,24 @@ number, and a run that finds the workspace of an equal one takes what is finishe
 
 import json
 from collections.abc import Callable
+from copy import copy
 from typing import Any
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.wire import BLOCK_COLUMNS
 from sparkugc.lake.storage import Storage
 from sparkugc.progress import log
 
 FOLDER = "_work"
 DESCRIPTION = f"{FOLDER}/run.json"
-# Blocks are mostly vectors, which do not compress.
-BLOCK_OPTIONS = {"compression": "none", "parquet.enable.dictionary": "false"}
 
 
 class Workspace:
     """The caller holds the output's lock."""
 
     def __init__(self, storage: Storage, key: str, slots: int) -> None:
-        self.storage, self._next = storage, 0
+        self.storage, self._folder, self._next = storage, FOLDER, 0
         self._numbers: dict[int, tuple[int, DataFrame]] = {}
         found = json.loads(storage.read(DESCRIPTION)) if storage.exists(DESCRIPTION) else {}
         self.is_resumed = found.get("key") == key
@@ -48,7 +46,7 @@ class Workspace:
             )
         else:
             if not (self.is_resumed and self.storage.exists(f"{folder}.done")):
-                self.storage.write_table(frame, folder, BLOCK_OPTIONS if frame.columns == BLOCK_COLUMNS else None)
+                self.storage.write_table(frame, folder)
                 self.storage.write(f"{folder}.done", b"")
             kept = self.storage.read_table(folder, schema=frame.schema)
         self._numbers[id(kept)] = number, kept
@@ -56,7 +54,7 @@ class Workspace:
 
     def discard(self, frame: DataFrame) -> None:
         """Only for a result that has been read through `remember` or `keep` alone, so that no resumed run needs it."""
-        folder = f"{FOLDER}/{self._numbers.pop(id(frame))[0]}"
+        folder = f"{self._folder}/{self._numbers.pop(id(frame))[0]}"
         self.storage.write(f"{folder}.discarded", b"")
         self.storage.delete(folder)
 
@@ -68,9 +66,15 @@ class Workspace:
         self.storage.write(file, json.dumps(found := compute()).encode())
         return found
 
+    def branch(self) -> "Workspace":
+        """For another thread, whose results must not take numbers from this one's order."""
+        other = copy(self)
+        other._folder, other._next, other._numbers = self._take()[1], 0, {}
+        return other
+
     def _take(self) -> tuple[int, str]:
         self._next += 1
-        return self._next, f"{FOLDER}/{self._next}"
+        return self._next, f"{self._folder}/{self._next}"
 
 
 def clear_workspace(storage: Storage) -> None:

@@ -16,8 +16,8 @@ Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 
 NO_CREATOR = -1
-# A streamed block arrives with this added to its sender, once for each pass so far.
-PASS = 2**26
+# A streamed block arrives with this added to its sender.
+STREAMED = 2**30
 
 
 @dataclass(frozen=True)
@@ -70,6 +70,7 @@ def part_size(total: int, part: int, parts: int) -> int:
 
 def split_by_part(indices: Array, parts: int) -> Iterator[tuple[int, Array]]:
     """Each part, with the positions in `indices` that belong to it."""
-    owners = indices % parts
+    # numpy sorts 16-bit numbers by radix.
+    owners = (indices % parts).astype(np.uint16 if parts <= 2**16 else np.int32)
     order = np.argsort(owners, kind="stable")
     return enumerate(np.split(order, np.cumsum(np.bincount(owners, minlength=parts))[:-1]))

@@ -4,6 +4,9 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -25,3 +28,18 @@ def compiled_unordered(function: Function) -> Function:
 def compiled_leaf(function: Function) -> Function:
     """For a small function that allocates nothing. Counting references to its arrays would cost more than its work."""
     return compiled(function, _nrt=False)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def prefetch(typing_context: Any, array: Any, place: Any) -> Any:
+    """In a compiled loop: start loading the entry at this place of a contiguous array."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        for_reading_from_any_cache = [cgutils.int32_t(value) for value in (0, 3, 1)]
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, *for_reading_from_any_cache])
+
+    return numba.void(array, numba.intp), generate

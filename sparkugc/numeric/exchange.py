@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any, Protocol, TypeVar
 
-from sparkugc.numeric.blocks import PASS, Block, Step
+from sparkugc.numeric.blocks import STREAMED, Block, Step
 
 Blocks = TypeVar("Blocks")
 
 
 class Exchange(Protocol[Blocks]):
-    def run(self, step: Step, *inputs: Blocks, streamed: Sequence[Blocks] = (), passes: int = 1) -> Blocks: ...
+    def run(self, step: Step, *inputs: Blocks, streamed: Sequence[Blocks] = ()) -> Blocks: ...
     def keep(self, blocks: Blocks) -> Blocks: ...
     def release(self, blocks: Blocks) -> None: ...
     def only(self, blocks: Blocks, *kinds: str) -> Blocks: ...
@@ -20,12 +20,10 @@ class Exchange(Protocol[Blocks]):
 
 
 class InMemory:
-    def run(
-        self, step: Step, *inputs: list[Block], streamed: Sequence[list[Block]] = (), passes: int = 1
-    ) -> list[Block]:
+    def run(self, step: Step, *inputs: list[Block], streamed: Sequence[list[Block]] = ()) -> list[Block]:
         blocks = [block for given in inputs for block in given]
         stream = sorted((block for given in streamed for block in given), key=lambda block: block.sender)
-        stream = [replace(b, sender=b.sender + PASS * number) for number in range(1, passes + 1) for b in stream]
+        stream = [replace(block, sender=block.sender + STREAMED) for block in stream]
         parts = sorted({block.to for block in blocks})
         return [made for part in parts for made in step(part, [b for b in blocks if b.to == part] + stream)]
 

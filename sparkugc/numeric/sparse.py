@@ -5,6 +5,8 @@ import numpy as np
 from sparkugc.numeric.blocks import Array
 from sparkugc.numeric.compiled import compiled_leaf
 
+DENSE_ENOUGH = 8
+
 
 def row_starts(rows: Array, row_count: int) -> Array:
     """Where each row begins once the entries are sorted by row."""
@@ -15,7 +17,14 @@ def row_starts(rows: Array, row_count: int) -> Array:
 
 def pair_order(rows: Array, columns: Array) -> Array:
     """The order by row and then column, which no longer depends on the order of the input."""
-    return np.argsort(rows.astype(np.int64) << 32 | columns)
+    if not len(rows):
+        return np.empty(0, np.int64)
+    rows, columns = (each.astype(np.int64) - each.min() for each in (rows, columns))
+    keys, place_bits = rows * (columns.max() + 1) + columns, len(rows).bit_length()
+    if int(keys.max()).bit_length() + place_bits > 63:
+        return np.argsort(keys)
+    # Sorting values is several times as fast as finding their order, so the places go along in the low bits.
+    return np.sort(keys << place_bits | np.arange(len(keys))) & (1 << place_bits) - 1
 
 
 def compress(rows: Array, columns: Array, row_count: int) -> tuple[Array, Array]:
@@ -30,9 +39,13 @@ def expand(starts: Array) -> Array:
 
 
 def find(sorted_keys: Array, wanted: Array) -> Array:
-    """The position of each wanted key, or -1."""
+    """The position of each wanted key among distinct ones, or -1."""
     if not len(sorted_keys):
         return np.full(len(wanted), -1, np.int32)
+    if 0 <= sorted_keys[0] <= sorted_keys[-1] < DENSE_ENOUGH * len(wanted):
+        place_of = np.full(sorted_keys[-1] + 2, -1, np.int32)
+        place_of[sorted_keys] = np.arange(len(sorted_keys))
+        return place_of[np.clip(wanted, -1, len(place_of) - 1)]
     places = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
     return np.where(sorted_keys[places] == wanted, places, -1).astype(np.int32)
 
@@ -66,3 +79,13 @@ def group_by_key(keys: Array, values: Array) -> tuple[Array, Array, Array]:
     packed = np.sort(keys.astype(np.int64) << 32 | values)
     starts = np.flatnonzero(np.diff(packed >> 32, prepend=-1, append=2**31))
     return (packed[starts[:-1]] >> 32).astype(np.int32), starts, packed.astype(np.int32)
+
+
+def distinct_sorted(indices: Array) -> tuple[Array, Array]:
+    """The distinct indices in order, and each one's place among them. Where they are dense, it needs no sort."""
+    if not len(indices) or indices.min() < 0 or indices.max() > DENSE_ENOUGH * len(indices):
+        values, places = np.unique(indices, return_inverse=True)
+        return values, places.astype(np.int32)
+    is_present = np.zeros(indices.max() + 1, bool)
+    is_present[indices] = True
+    return np.flatnonzero(is_present).astype(indices.dtype), (np.cumsum(is_present, dtype=np.int32) - 1)[indices]

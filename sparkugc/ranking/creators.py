@@ -10,7 +10,6 @@ from sparkugc.cluster.exchange import pack, table_schema, tabulate
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.numeric.blocks import NO_CREATOR, Arrays, Block, select_rows
 from sparkugc.numeric.sparse import pair_order
-from sparkugc.ranking.factor_scan import FactorScorer
 from sparkugc.ranking.job import Ranker, item_blocks, ranked_lists, with_reader_ids
 from sparkugc.ranking.scan import Order
 
@@ -30,7 +29,7 @@ def recommended_creators(dataset: Dataset, factors: Ranker, length: int) -> Data
     history = known.groupBy("user", "creator").agg(F.sum("events")).toDF("user", "item", "events")
     # Someone who knows only items without a creator still has a taste: their own name is a history of one.
     history = history.withColumn("item", F.when(F.col("item") == NO_CREATOR, F.col("user")).otherwise(F.col("item")))
-    ranker = Ranker(FactorScorer(), factors.sources, factors.users, creators, factors.values)
+    ranker = Ranker(factors.scorer, factors.sources, factors.users, creators, factors.values)
     lists = ranked_lists(dataset, ranker, history, Order(length))
     names = dataset.per_user(dataset.users.select("user", "user_id").toDF("item", "creator_id"))
     table = with_reader_ids(dataset, lists.join(names, "item", "inner"), length)

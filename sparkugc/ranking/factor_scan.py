@@ -2,9 +2,11 @@
 
 Two sieves rule most items out, each with a margin that covers its rounding: a bound on a whole
 tile, and then the product of vectors rounded to bytes. Each item that is left is scored in full on
-its own, so no score, and no tie, depends on its tile.
+its own, so no score, and no tie, depends on its tile. Where a block has an index, or the task a GPU,
+those pick the items first, and only the users whom they leave in doubt are scanned.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,10 +14,13 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sparkugc.numeric.blocks import Array, Arrays
 from sparkugc.numeric.compiled import compiled, compiled_leaf
+from sparkugc.numeric.devices import choose_device, uses_gpu
 from sparkugc.ranking.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
+from sparkugc.ranking.index import Index
 from sparkugc.ranking.lists import Lists, least_score, offer, score_key
+from sparkugc.ranking.nominees import from_device, from_index, offer_nominees
 from sparkugc.ranking.reasons import most_alike
-from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Passes, Scorer
+from sparkugc.ranking.scan import Audience, Catalogue, DenseScores, ItemBlock, Scorer
 from sparkugc.ranking.tiles import TILE_ITEMS, Tiles, arrange, dot, norms
 
 # A tile's vectors share one scale when they are rounded.
@@ -37,12 +42,23 @@ class Rounded(NamedTuple):
     error: Array  # the greatest norm of a rounding error
 
 
+@dataclass(frozen=True)
 class FactorScorer(Scorer):
-    reason_passes = 2
+    device: str = "cpu"
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
         queries, rows, items = audience.users["vector"], audience.personal, block.items
-        query_norms = norms(queries)[rows]
+        if "index" in block.extra:
+            rows = offer_nominees(
+                lists, rows, queries, items, from_index(Index.from_block(block.extra["index"]), items)
+            )
+        elif uses_gpu(self.device):
+            rows = offer_nominees(lists, rows, queries, items, from_device(choose_device(self.device), items))
+        if len(rows):
+            self._scan(lists, rows, queries, items)
+
+    def _scan(self, lists: Lists, rows: Array, queries: Array, items: Arrays) -> None:
+        query_norms = norms(queries[rows])
         rows = rows[np.argsort(query_norms, kind="stable")]
         tiles = arrange(items["vector"], items["bias"], float(np.median(query_norms)))
         queries, keys = queries[rows], items["vector"][tiles.order]
@@ -63,9 +79,9 @@ class FactorScorer(Scorer):
         keys = np.column_stack([block.items["vector"], block.items["bias"].astype(np.float64)])
         return lambda rows, columns: (queries[rows] @ keys[columns].T).astype(np.float32)
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         by_creator = np.zeros(len(listed["item"]), bool)
-        return most_alike(lambda block: block.items["vector"], audience, starts, listed["item"], by_creator, passes)
+        return most_alike(lambda block: block.items["vector"], audience, starts, listed["item"], by_creator, catalogue)
 
 
 def _round(vectors: Array, tile: int, largest: int) -> Rounded:

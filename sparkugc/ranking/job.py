@@ -49,6 +49,11 @@ class Ranker:
     history_columns: Sequence[str] = ()
     extra: Callable[[Layout], Extra] = lambda layout: Extra()
     blocks_divisible_by: int = 1
+    # Under approximate retrieval: the size of a block, and what makes this many of them from the items.
+    values_per_block: int | None = None
+    as_blocks: Callable[[DataFrame, int], DataFrame] = lambda items, count: pack(
+        items, F.col("item") % count, count, "items"
+    )
 
 
 def recommendations(dataset: Dataset, ranker: Ranker, order: Order) -> DataFrame:
@@ -66,8 +71,7 @@ def recommendations(dataset: Dataset, ranker: Ranker, order: Order) -> DataFrame
 def ranked_lists(dataset: Dataset, ranker: Ranker, history: DataFrame, order: Order) -> DataFrame:
     reason = {"because_item": "int"} if order.explain else {}
     schema = table_schema(user="int", rank="int", item="int", score="float", source="int", **reason)
-    passes = 1 + ranker.scorer.reason_passes * order.explain
-    return scan(dataset, ranker, history, partial(rank_users, ranker.scorer, order), schema, order, passes)
+    return scan(dataset, ranker, history, partial(rank_users, ranker.scorer, order), schema, order)
 
 
 def history_of(dataset: Dataset, ranker: Ranker, explain: bool = False) -> DataFrame:
@@ -87,12 +91,12 @@ def history_of(dataset: Dataset, ranker: Ranker, explain: bool = False) -> DataF
 
 
 def scan(
-    dataset: Dataset, ranker: Ranker, history: DataFrame, step: TableStep, schema: StructType, order: Order, passes: int
+    dataset: Dataset, ranker: Ranker, history: DataFrame, step: TableStep, schema: StructType, order: Order
 ) -> DataFrame:
     """Run a step on each range of users, with their histories and the stream of item blocks."""
     layout = layout_for(dataset, order.top_n, ranker)
     own, streamed = scan_inputs(dataset, ranker, history, layout, order.explain)
-    return tabulate(step, schema, layout.parts, *own, streamed=streamed, passes=ranker.scorer.lead_passes + passes)
+    return tabulate(step, schema, layout.parts, *own, streamed=streamed)
 
 
 def scan_inputs(
@@ -109,7 +113,7 @@ def scan_inputs(
     tables = {"users": ranker.users, "history": history.union(blank), "blocked": dataset.blocked_creators}
     own = [for_users(table, layout, kind) for kind, table in tables.items() if table is not None]
     items = ranker.items if with_unshown else ranker.items.where("shown")
-    streamed = pack(items, F.col("item") % layout.blocks, layout.blocks, "items")
+    streamed = ranker.as_blocks(items, layout.blocks)
     extra = ranker.extra(layout)
     return [*own, *extra.own], [streamed, *extra.streamed]
 
@@ -127,11 +131,14 @@ def layout_for(dataset: Dataset, top_n: int, ranker: Ranker | None = None) -> La
     needed = max(dataset.reader_limit / users_per_task, dataset.pair_count / PAIRS_PER_TASK)
     parts = dataset.useful_tasks * ceil(needed / dataset.useful_tasks)
     blocks = max(dataset.useful_tasks, item_blocks(dataset, values))
+    if ranker and ranker.values_per_block:
+        # What an index finds depends on its block, and so that must not depend on the cluster.
+        blocks = item_blocks(dataset, values, ranker.values_per_block)
     return Layout(parts, ceil(dataset.reader_limit / parts), unit * ceil(blocks / unit))
 
 
-def item_blocks(dataset: Dataset, values: int) -> int:
-    return ceil((values + 8 * dataset.item_count) / VALUES_PER_BLOCK)
+def item_blocks(dataset: Dataset, values: int, per_block: int = VALUES_PER_BLOCK) -> int:
+    return ceil((values + 8 * dataset.item_count) / per_block)
 
 
 def with_reader_ids(dataset: Dataset, lists: DataFrame, top_n: int) -> DataFrame:

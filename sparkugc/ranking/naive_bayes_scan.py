@@ -1,88 +1,92 @@
 """Top N under Naive Bayes: ln P(i) + Σ_j n_uj ln(1 + λ / (1 - λ) · Q(j|i) / P(j))."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sparkugc.numeric.blocks import Array, Arrays, Block
+from sparkugc.numeric.blocks import Array, Arrays, Block, joined, split_by_part
 from sparkugc.numeric.compiled import compiled
-from sparkugc.numeric.sparse import find, find_unsorted, pair_order
+from sparkugc.numeric.sparse import find_unsorted
 from sparkugc.ranking.lists import Lists, offer, score_key
-from sparkugc.ranking.scan import NO_REASON, Audience, DenseScores, ItemBlock, Passes, Scorer
+from sparkugc.ranking.scan import NO_REASON, Audience, Catalogue, DenseScores, ItemBlock, Scorer
 
 # At λ = 1 the odds are infinite.
 HIGHEST_SMOOTHING = 1 - 1e-6
+NEIGHBOURS = "neighbours of part"
+NO_NEIGHBOURS: Arrays = dict.fromkeys(("item", "p", "length", "candidate", "users"), np.empty(0, np.int32))
 
 
-def index_lifts(block: int, pairs: Arrays) -> Iterator[Block]:
-    """For each history item j, the block's candidates i with their lift Q(j|i) / P(j)."""
-    order = pair_order(pairs["item"], pairs["given_item"])
-    items, firsts = np.unique(pairs["item"][order], return_index=True)
-    candidates, candidate = np.unique(pairs["given_item"][order], return_inverse=True)
-    arrays = {
-        "items": items,
-        "starts": np.append(firsts, len(order)),
-        "candidates": candidates,
-        "candidate": candidate.astype(np.int32),
-        "lift": pairs["lift"][order],
-    }
-    yield Block(block, "lifts", block, arrays)
+def index_neighbours(blocks: int, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    """For each block of candidates i: the part's history items j, each with P(j) and its counts C_ij."""
+    given = {block.kind: block for block in inbox}
+    if len(given) < 2:
+        return
+    pairs, priors = given["neighbours"], given["priors"]
+    for block, chosen in split_by_part(pairs["given_item"], blocks):
+        chosen = chosen[np.argsort(pairs["item"][chosen], kind="stable")]
+        firsts = np.flatnonzero(np.diff(pairs["item"][chosen], prepend=-1))
+        items = pairs["item"][chosen[firsts]]
+        arrays = {
+            "item": items,
+            "p": np.append(priors["p"], 0)[find_unsorted(priors["item"], items)],
+            "length": np.diff(firsts, append=len(chosen)).astype(np.int32),
+            "candidate": pairs["given_item"][chosen],
+            "users": pairs["users"][chosen].astype(np.int32),
+        }
+        yield Block(block, f"{NEIGHBOURS} {part}", block, arrays)
 
 
 @dataclass(frozen=True)
 class NaiveBayesScorer(Scorer):
     smoothing: float
     count_repeats: bool
-    reason_passes = 1
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-        items, extra = block
-        order = np.lexsort((items["item"], -items["prior"]))
-        ids, creators, priors = (items[name][order] for name in ("item", "creator", "prior"))
-        evidence = self._evidence(audience, ids, extra)
-        _scan(lists, audience.personal, evidence, ids, creators, priors)
+        order = np.lexsort((block.items["item"], -block.items["prior"]))
+        items = {name: block.items[name][order] for name in ("item", "creator", "prior", "whole")}
+        evidence = self._evidence(audience, ItemBlock(items, block.extra))
+        _scan(lists, audience.personal, evidence, items["item"], items["creator"], items["prior"])
 
     def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
-        items, extra = block
-        evidence = self._evidence(audience, items["item"], extra)
+        items, evidence = block.items, self._evidence(audience, block)
         places = np.arange(len(items["item"]))
         return lambda rows, columns: _dense(evidence, rows, places[columns], items["prior"])
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         """The history item with the largest term."""
         reasons = np.full(len(listed["item"]), NO_REASON, np.int32)
-        for items, extra in next(passes):
+        for block in catalogue:
+            items, evidence = block.items, self._evidence(audience, block)
             places = find_unsorted(items["item"], listed["item"])
-            evidence = self._evidence(audience, items["item"], extra)
             _find_largest_terms(reasons, starts, places, evidence, audience.history["item"], len(items["item"]))
         return reasons
 
-    def _evidence(self, audience: Audience, ids: Array, extra: dict[str, Block]) -> "Evidence":
-        none = np.empty(0, np.int32)
-        empty: Arrays = {
-            "items": none,
-            "starts": np.zeros(1, np.int64),
-            "candidates": none,
-            "candidate": none,
-            "lift": np.empty(0, np.float32),
-        }
-        lifts = extra["lifts"].arrays if "lifts" in extra else empty
-        found = find_unsorted(ids, lifts["candidates"])
+    def _evidence(self, audience: Audience, block: ItemBlock) -> "Evidence":
+        pieces = [piece for kind, piece in sorted(block.extra.items()) if kind.startswith(NEIGHBOURS)]
+        counts, items = joined(pieces) if pieces else NO_NEIGHBOURS, block.items
+        history = find_unsorted(counts["item"], audience.history["item"])
+        # Only the rows that some history reads are worked out. An item that the model lacks has no P(j).
+        is_read = np.zeros(len(counts["item"]) + 1, bool)
+        is_read[history] = True
+        is_read = is_read[:-1] & (counts["p"] > 0)
+        length, entries = counts["length"] * is_read, np.repeat(is_read, counts["length"])
         # A candidate that is not in the block, being unlisted, adds to a spare last place.
-        place = np.where(found >= 0, found, len(ids)).astype(np.int32)
-        events = audience.history["events"]
+        place = find_unsorted(items["item"], counts["candidate"][entries]) % np.int32(len(items["item"]) + 1)
+        whole = np.append(np.where(items["whole"] > 0, items["whole"], np.inf), np.inf)
+        lifts = (counts["users"][entries] / whole[place] / np.repeat(counts["p"], length)).astype(np.float32)
+        events, usual_odds = audience.history["events"], _odds(np.array(self.smoothing))
         return Evidence(
             audience.history_starts,
-            find(lifts["items"], audience.history["item"]),
+            history,
             (events if self.count_repeats else events > 0) * audience.history["weight"].astype(np.float64),
             _odds(audience.users["smoothing"]),
-            float(_odds(np.array(self.smoothing))),
-            lifts["starts"],
-            place[lifts["candidate"]],
-            lifts["lift"],
-            np.log1p(_odds(np.array(self.smoothing)).astype(np.float32) * lifts["lift"]),
+            float(usual_odds),
+            np.append(0, np.cumsum(length)),
+            place,
+            lifts,
+            np.log1p(usual_odds.astype(np.float32) * lifts),
         )
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from sparkugc.numeric.blocks import NO_CREATOR, Array
 from sparkugc.numeric.compiled import compiled
 from sparkugc.numeric.sparse import find_unsorted
-from sparkugc.ranking.scan import NO_REASON, Audience, ItemBlock, Passes
+from sparkugc.ranking.scan import NO_REASON, Audience, Catalogue, ItemBlock
 from sparkugc.ranking.tiles import dot, unit_length
 
 # More than any two cosines differ by.
@@ -16,7 +16,7 @@ SAME_CREATOR_BONUS = 3
 
 def most_alike(
     vectors_of: Callable[[ItemBlock], Array], audience: Audience, starts: Array, items: Array,
-    by_creator: Array, passes: Passes,
+    by_creator: Array, catalogue: Catalogue,
 ) -> Array:  # fmt: skip
     """By cosine. Where `by_creator` is set, an item of the same creator comes first.
 
@@ -24,7 +24,7 @@ def most_alike(
     """
     wanted, slots = np.unique(items, return_inverse=True)
     vectors, creators = None, np.empty(len(wanted), np.int32)
-    for block in next(passes):
+    for block in catalogue:
         places, here = find_unsorted(block.items["item"], wanted), vectors_of(block)
         if vectors is None:
             vectors = np.empty((len(wanted), here.shape[1]), np.float32)
@@ -33,7 +33,7 @@ def most_alike(
     assert vectors is not None
     reasons, best = np.full(len(items), NO_REASON, np.int32), np.full(len(items), -np.inf)
     favoured = np.where(by_creator & (creators[slots] != NO_CREATOR), creators[slots], NO_CREATOR - 1)
-    for block in next(passes):
+    for block in catalogue:
         _compare(
             reasons, best, starts, slots, vectors, favoured, audience.history_starts,
             find_unsorted(block.items["item"], audience.history["item"]),

@@ -2,15 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from typing import ClassVar, NamedTuple, TypeAlias
 
 import numpy as np
 
-from sparkugc.numeric.blocks import PASS, Array, Arrays, Block, joined, of_kind, select_rows
+from sparkugc.numeric.blocks import STREAMED, Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.numeric.sparse import expand, find, pair_order, row_starts
+from sparkugc.numeric.spool import spooled
 from sparkugc.ranking.lists import Lists, finished_lists, of_length, offer_ranking
 
 NO_REASON = -1
@@ -63,16 +65,14 @@ class ItemBlock(NamedTuple):
         return ItemBlock(select_rows(self.items, chosen), self.extra)
 
 
-# Each pass must be read before the next is asked for.
-Passes: TypeAlias = Iterator[Iterator[ItemBlock]]
+Catalogue: TypeAlias = Iterable[ItemBlock]
 
 
 class Scorer(ABC):
-    # The passes that `prepared` and `reasons` read.
-    lead_passes: ClassVar[int] = 0
-    reason_passes: ClassVar[int] = 0
+    # Whether `prepared` reads the catalogue.
+    reads_ahead: ClassVar[bool] = False
 
-    def prepared(self, lists: Lists, audience: Audience, passes: Passes) -> tuple["Scorer", Audience]:
+    def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple["Scorer", Audience]:
         """The scorer and the audience with which to fill these lists."""
         learned = np.bincount(expand(audience.history_starts), audience.history["events"], len(audience))
         return self, audience.with_users({"scored": audience.users["scored"] & (learned > 0)})
@@ -89,7 +89,7 @@ class Scorer(ABC):
         """For each listed item, the place of its source among the ranker's, from 1."""
         return np.ones(len(items), np.int32)
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, passes: Passes) -> Array:
+    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         """The history item behind each listed one. The history holds only items that may be named."""
         return np.full(len(listed["item"]), NO_REASON, np.int32)
 
@@ -117,17 +117,17 @@ class Order:
 
 
 def rank_users(scorer: Scorer, order: Order, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    for audience, passes in meet(inbox):
+    for audience, catalogue in meet(inbox, scorer.reads_ahead or order.explain):
         lists = new_lists(audience, order)
-        scorer, audience = scorer.prepared(lists, audience, passes)
-        for block in next(passes):
+        scorer, audience = scorer.prepared(lists, audience, catalogue)
+        for block in catalogue:
             fill_lists(scorer, lists, audience, block)
         listed = finished_lists(lists)
         rows = np.searchsorted(lists.users, listed["user"])
         listed["source"] *= scorer.sources(rows, listed["item"])
         if order.explain:
             citable = audience.with_history(audience.history["citable"])
-            reasons = scorer.reasons(citable, row_starts(rows, len(audience)), listed, passes)
+            reasons = scorer.reasons(citable, row_starts(rows, len(audience)), listed, catalogue)
             listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
         yield listed
 
@@ -153,13 +153,14 @@ def fill_lists(scorer: Scorer, lists: Lists, audience: Audience, block: ItemBloc
             offer_ranking(lists, rows, rest, rest["fallback"], True)
 
 
-def meet(inbox: Iterable[Block]) -> Iterator[tuple[Audience, Passes]]:
-    """The task's users, with the passes of item blocks. Nothing if it lacks either."""
-    passes = groupby(inbox, key=lambda block: block.sender // PASS)
-    number, blocks = next(passes)
-    own = [] if number else list(blocks)
-    if of_kind(own, "users") and (first := next(passes, None)):
-        yield _audience(own), (_item_blocks(blocks) for _, blocks in chain([first], passes))
+def meet(inbox: Iterable[Block], rereading: bool = True) -> Iterator[tuple[Audience, Catalogue]]:
+    """The task's users, with the blocks of items. Nothing if it lacks either."""
+    halves = groupby(inbox, key=lambda block: block.sender >= STREAMED)
+    is_streamed, blocks = next(halves)
+    own = [] if is_streamed else list(blocks)
+    if of_kind(own, "users") and (streamed := next(halves, None)):
+        with (spooled if rereading else nullcontext)(_item_blocks(streamed[1])) as catalogue:
+            yield _audience(own), catalogue
 
 
 def _audience(own: list[Block]) -> Audience:

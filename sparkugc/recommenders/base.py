@@ -9,6 +9,7 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.dataset.dataset import Dataset
+from sparkugc.features.cooccurrence import Cooccurrence
 from sparkugc.features.shared import Features
 from sparkugc.ranking.factor_scan import FactorScorer
 from sparkugc.ranking.job import Ranker
@@ -24,6 +25,8 @@ class Fitted:
     figures: dict[str, Any] = field(default_factory=dict)
     course: Course = field(default_factory=Course)
     is_warm: bool = False  # whether it went on from an earlier model
+    # Of a model fitted in this run: its table of that name, in a form that is quicker to rank with.
+    cooccurrence: Cooccurrence | None = None
 
 
 class Recommender(ABC):

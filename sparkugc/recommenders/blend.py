@@ -4,12 +4,14 @@ The network learns from parts that have not seen its labels: on a cold night, pa
 without them; on a warm one, those of the earlier night.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
 from pyspark.sql import functions as F
 
 from sparkugc.blending.candidates import Sources
+from sparkugc.blending.examples import Lesson
 from sparkugc.blending.job import Ingredients, fans, graph_parts, learn_network, todays_signals
 from sparkugc.blending.lessons import before, held_out_part, recent_days
 from sparkugc.blending.network import Network, untaught
@@ -28,7 +30,7 @@ from sparkugc.recommenders.warmth import days_since, share_new_to, validated_on_
 
 FACTORS, NAIVE_BAYES = FactorRecommender("abcprec"), NaiveBayesRecommender()
 USER_TABLES = ("coverage", "role_similarity")
-MOST_NEIGHBOURS, FEWEST_NEIGHBOURS_EACH = 20_000_000, 20
+MOST_NEIGHBOURS, FEWEST_NEIGHBOURS_EACH = 6_000_000, 20
 
 
 class BlendRecommender(Recommender):
@@ -48,16 +50,20 @@ class BlendRecommender(Recommender):
         if start is None or new_share is None:
             return self._fit_cold(features, settings)
         dataset = features.dataset
+        news = validated_on_news(dataset, start, new_share, settings.seed)
         network, validation = start.figures["network"], dict[str, float]()
-        # Without times nothing tells the new pairs from those that the earlier parts have seen.
-        if dataset.has_times and (lessons := recent_days(dataset, days_since(start, dataset))):
-            with features.progress.stage("blend"):
+        with dataset.scoped() as aside, ThreadPoolExecutor(1) as beside:
+            learning = None
+            # Without times nothing tells the new pairs from those that the earlier parts have seen.
+            if dataset.has_times and (lessons := recent_days(dataset, days_since(start, dataset))):
                 given = self._ingredients(start, features, settings, before(dataset, lessons[0], settings.seed))
-                network, validation = learn_network(dataset, given, lessons, Network.from_json(network), settings.seed)
-        factors = FACTORS.fit_from(
-            start, features, validated_on_news(dataset, start, new_share, settings.seed), settings, new_share
-        )
-        return _completed(_parts(factors, features, settings), network, validation, start.figures["settling_days"])
+                learning = beside.submit(
+                    _learn, features, aside, given, lessons, Network.from_json(network), settings.seed
+                )
+            parts = _parts(FACTORS.fit_from(start, features, news, settings, new_share), features, settings)
+            if learning:
+                network, validation = learning.result()
+        return _completed(parts, network, validation, start.figures["settling_days"])
 
     def _fit_cold(self, features: Features, settings: Settings) -> Fitted:
         dataset, seed = features.dataset, settings.seed
@@ -65,21 +71,22 @@ class BlendRecommender(Recommender):
         if not lessons:
             parts = _parts(FACTORS.fit(features, settings), features, settings)
             return _completed(parts, untaught(dataset.has_times).to_json(), {}, 0)
-        with aged.scoped() as aged:
+        with aged.scoped() as aged, ThreadPoolExecutor(1) as beside:
             past = Features(before(aged, lessons[0], seed), features.progress)
             earlier = _parts(FACTORS.fit(past, settings), past, settings)
-            with features.progress.stage("blend"):
-                given = self._ingredients(self.for_later_log(earlier, features), features, settings, past.dataset)
-                network, validation = learn_network(aged, given, lessons, None, seed)
+            given = self._ingredients(earlier, features, settings, past.dataset)
+            learning = beside.submit(_learn, features, aged, given, lessons, None, seed)
             unvalidated = replace(dataset, pairs=dataset.pairs.withColumn("held_out", F.lit(False)))
             factors = FACTORS.fit_from(
                 earlier, features, unvalidated, settings, 1 - past.dataset.pair_count / dataset.pair_count
             )
-        epochs = {"epochs": earlier.course.chosen["epochs"] + factors.course.chosen["epochs"]}
-        course = replace(earlier.course, chosen=factors.course.chosen | epochs)
-        factors = replace(factors, figures=factors.figures | {"new_since_cold": 0}, course=course, is_warm=False)
+            epochs = {"epochs": earlier.course.chosen["epochs"] + factors.course.chosen["epochs"]}
+            course = replace(earlier.course, chosen=factors.course.chosen | epochs)
+            factors = replace(factors, figures=factors.figures | {"new_since_cold": 0}, course=course, is_warm=False)
+            parts = _parts(factors, features, settings)
+            network, validation = learning.result()
         settling_days = (lessons[0].now - lessons[-1].now + 1) / 2 if dataset.has_times else 0
-        return _completed(_parts(factors, features, settings), network, validation, settling_days)
+        return _completed(parts, network, validation, settling_days)
 
     def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
         return FACTORS.for_later_log(fitted, features)
@@ -108,14 +115,14 @@ class BlendRecommender(Recommender):
         settled = self._without_fresh_items(fitted, features)
         factors, counts = FACTORS.ranker(settled, features, settings), NAIVE_BAYES.ranker(settled, features, settings)
         assert isinstance(counts.scorer, NaiveBayesScorer)
-        sources = Sources(counts.scorer, dataset.has_times)
+        sources = Sources(counts.scorer, dataset.has_times, factors.scorer)
 
         users = factors.users.join(dataset.per_user(counts.users.select("user", "smoothing")), "user", "inner")
         sim = fitted.tables["role_similarity"].select("user", F.col(settings.model.similarity).alias("role_similarity"))
         coverage = fitted.tables["coverage"].withColumn("coverage", F.col("coverage") - fitted.figures["mean_coverage"])
         for table in (sim, coverage):
             users = users.join(dataset.per_user(table), "user", "left")
-        priors = counts.items.select("item", "prior", F.col("scored").alias("counted"))
+        priors = counts.items.select("item", "prior", "whole", F.col("scored").alias("counted"))
         items = factors.items.join(dataset.per_item(priors), "item", "inner").withColumn("scored", F.lit(True))
         last = "trending" if dataset.has_times else "popularity"
         ranker = Ranker(
@@ -143,16 +150,25 @@ class BlendRecommender(Recommender):
         return self.for_later_log(replace(fitted, tables=fitted.tables | older), features)
 
 
+def _learn(
+    features: Features, dataset: Dataset, given: Ingredients, lessons: list[Lesson], start: Network | None, seed: int
+) -> tuple[dict[str, Any], dict[str, float]]:
+    """It has few tasks and the night's own parts do not wait for it, so it runs beside them."""
+    with features.progress.stage("blend"):
+        return learn_network(dataset, given, lessons, start, seed)
+
+
 def _parts(factors: Fitted, features: Features, settings: Settings) -> Fitted:
     counting = BlendRecommender().counting(settings, features.dataset)
     counts = NAIVE_BAYES.fit(features, settings.model_copy(update={"naive_bayes": counting}))
     tables = factors.tables | counts.tables | {name: getattr(features, name) for name in USER_TABLES}
     mean_coverage = features.coverage.agg(F.avg(F.col("coverage").cast("decimal(18,9)"))).collect()[0][0]
-    figures = {
+    figures: dict[str, Any] = {
         "mean_coverage": float(mean_coverage),
         "half_life": features.trending.half_life if features.dataset.has_times else None,
     }
-    return replace(factors, name="blend", tables=tables, figures=factors.figures | counts.figures | figures)
+    figures |= factors.figures | counts.figures
+    return replace(factors, name="blend", tables=tables, figures=figures, cooccurrence=counts.cooccurrence)
 
 
 def _completed(parts: Fitted, network: dict[str, Any], validation: dict[str, float], settling_days: float) -> Fitted:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pyspark.sql import Column
 from pyspark.sql import functions as F
 
+from sparkugc.cluster.vectors import zeros_like
 from sparkugc.config.schema import Settings
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.shared import Features
@@ -57,15 +58,9 @@ class FactorRecommender(Recommender):
 
     def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
         creators = fitted.tables["user_vectors"].withColumnRenamed("user", "creator")
-        items = (
-            features.dataset.items.join(fitted.tables["item_vectors"], "item", "left")
-            .join(creators, "creator", "left")
-            .select(
-                "item",
-                F.coalesce("vector", "creator_vector").alias("vector"),
-                F.coalesce("bias", "creator_bias").alias("bias"),
-            )
-        )
+        dataset, known = features.dataset, fitted.tables["item_vectors"].select("item", "vector", "bias")
+        new = dataset.items.join(dataset.per_item(known.select("item")), "item", "left_anti").select("item", "creator")
+        items = known.union(new.join(creators, "creator", "left").select("item", "creator_vector", "creator_bias"))
         return replace(fitted, tables=fitted.tables | {"item_vectors": items})
 
     def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
@@ -75,14 +70,14 @@ class FactorRecommender(Recommender):
         dataset, width = features.dataset, int(fitted.figures["width"])
 
         def vector_or_zeros(name: str) -> list[Column]:
-            zeros = F.array_repeat(F.lit(0).cast("float"), width)
+            zeros = zeros_like(fitted.tables["item_vectors"], "vector", width)
             return [F.col(name).isNotNull().alias("scored"), F.coalesce(name, zeros).alias("vector")]
 
         users = dataset.readers.join(fitted.tables["user_vectors"], "user", "left")
         listed = features.catalogue
         items = fitted.tables["item_vectors"].join(dataset.per_item(listed), "item", "inner").fillna(0)
         return Ranker(
-            FactorScorer(),
+            FactorScorer(settings.train.device),
             [self.name],
             users.select("user", *vector_or_zeros("consumer_vector")),
             items.select(*listed.columns, "bias", *vector_or_zeros("vector")),

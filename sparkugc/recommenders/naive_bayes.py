@@ -1,13 +1,17 @@
 """Naive Bayes over co-occurrence. Counts are stored, not weights, so that each user can have their own λ."""
 
+from functools import partial
+from math import ceil
+
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import gather
+from sparkugc.cluster.exchange import exchange, pack
 from sparkugc.config.schema import NaiveBayes, Settings
+from sparkugc.features.cooccurrence import NEIGHBOURS_PER_TASK
 from sparkugc.features.shared import Features
 from sparkugc.ranking.job import Extra, Ranker
-from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer, index_lifts
+from sparkugc.ranking.naive_bayes_scan import NaiveBayesScorer, index_neighbours
 from sparkugc.recommenders.base import Fitted, Recommender
 
 
@@ -17,25 +21,26 @@ class NaiveBayesRecommender(Recommender):
 
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
         found = features.cooccurrence(settings.naive_bayes)
-        panel_pairs, companions = found.totals.agg(F.sum("panel_consumers"), F.sum("companions")).collect()[0]
         figures = {
             "consumers": features.dataset.pairs.select("user").distinct().count(),
             "pairs": features.dataset.pair_count,
-            "mean_companions": companions / max(panel_pairs, 1),
-            "neighbours": found.counts.count(),
+            "mean_companions": found.sums["companions"] / max(found.sums["panel_consumers"], 1),
+            "neighbours": found.sums["neighbours"],
         }
-        return Fitted("naive_bayes", {"cooccurrence": found.counts, "item_totals": found.totals}, figures)
+        tables = {"cooccurrence": found.counts, "item_totals": found.totals}
+        return Fitted("naive_bayes", tables, figures, cooccurrence=found)
 
     def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         dataset, chosen = features.dataset, settings.naive_bayes
         totals = _estimates(fitted, chosen)
-        lifts = (
-            fitted.tables["cooccurrence"]
-            .join(dataset.per_item(totals.select("item", "p")), "item", "inner")
-            .join(dataset.per_item(totals.select(F.col("item").alias("given_item"), "whole")), "given_item", "inner")
-            .select("item", "given_item", (F.col("users") / F.col("whole") / F.col("p")).cast("float").alias("lift"))
-        )
-        priors = dataset.per_item(totals.select("item", F.log("p").alias("prior")))
+        if fitted.cooccurrence:
+            parts, counts = fitted.cooccurrence.parts, fitted.cooccurrence.blocks
+        else:
+            parts = max(ceil(fitted.figures["neighbours"] / NEIGHBOURS_PER_TASK), dataset.useful_tasks)
+            rows = fitted.tables["cooccurrence"].select("item", "given_item", "users")
+            counts = pack(rows, F.col("item") % parts, parts, "neighbours")
+        known = pack(totals.select("item", "p"), F.col("item") % parts, parts, "priors")
+        priors = dataset.per_item(totals.select("item", F.log("p").alias("prior"), "whole"))
         items = features.catalogue.join(priors, "item", "left")
         users = dataset.readers.select(
             "user", F.lit(True).alias("scored"), F.coalesce("smoothing", F.lit(chosen.smoothing)).alias("smoothing")
@@ -47,7 +52,7 @@ class NaiveBayesRecommender(Recommender):
             items.withColumn("scored", F.col("prior").isNotNull()).fillna(0),
             values=int(fitted.figures["neighbours"]),
             history_columns=["weight"],
-            extra=lambda at: Extra(streamed=[gather(lifts, F.col("given_item") % at.blocks, at.blocks, index_lifts)]),
+            extra=lambda at: Extra(streamed=[exchange(partial(index_neighbours, at.blocks), parts, counts, known)]),
         )
 
 
@@ -58,4 +63,6 @@ def _estimates(fitted: Fitted, settings: NaiveBayes) -> DataFrame:
     else:
         everyone = fitted.figures["pairs"]
         whole = F.col("companions") + settings.shrinkage * fitted.figures["mean_companions"]
-    return fitted.tables["item_totals"].select("item", (F.col("consumers") / everyone).alias("p"), whole.alias("whole"))
+    return fitted.tables["item_totals"].select(
+        "item", (F.col("consumers") / everyone).alias("p"), whole.cast("double").alias("whole")
+    )

@@ -25,6 +25,7 @@ def fingerprint(settings: Settings) -> dict[str, Any]:
         **settings.model_dump(include={"seed", "model", "naive_bayes"}),
         "train": settings.train.model_dump(exclude={"device", "partitions", "warm_start"}, exclude_none=True),
         "weights": names.weights,
+        **names.model_dump(include={"sample_users"}, exclude_defaults=True),
     }
 
 

@@ -13,7 +13,13 @@ from sparkugc.training.shard import NO_USER, build_shard
 
 
 def fit_arrays(
-    plan: Plan, user: Array, item: Array, creator_of_item: Array, sim: Array, held_out: Array
+    plan: Plan,
+    user: Array,
+    item: Array,
+    creator_of_item: Array,
+    sim: Array,
+    held_out: Array,
+    exchange: InMemory | None = None,
 ) -> tuple[dict[Role, tuple[Array, Array]], Course]:
     """The vectors and biases of each role, by index."""
     users, items = np.arange(plan.users), np.arange(plan.items)
@@ -36,7 +42,7 @@ def fit_arrays(
         similarity = Block(part, "similarity", part, {"user": own_users, "sim": sim[own_users]})
         prepared += [*build_shard(plan, part, shard), *request_export(plan, part, members), similarity]
 
-    exchange = InMemory()
+    exchange = exchange or InMemory()
     training = Training(plan, exchange, prepared)
     rows_for_export = exchange.only(training.fit(), "rows")
     blocks = exchange.run(partial(export_factors, plan), rows_for_export, exchange.only(prepared, "layout"))

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sparkugc.numeric.blocks import Array, Arrays, Block, of_kind
+from sparkugc.numeric.sparse import pair_order
 from sparkugc.training.plan import Plan
 from sparkugc.training.shard import lay_out, request_rows
 
@@ -25,7 +26,7 @@ class Role(IntEnum):
 
 def request_export(plan: Plan, part: int, members: Arrays) -> Iterator[Block]:
     """`members` has `item` and `creator` for the part's items, and NO_ITEM with each of its users."""
-    order = np.lexsort((members["creator"], members["item"]))
+    order = pair_order(members["item"], members["creator"])
     item, creator = members["item"][order], members["creator"][order]
     is_item = item != NO_ITEM
     layout = lay_out(creator[~is_item], item[is_item], creator[is_item], with_users_creator_rows=True)

@@ -17,6 +17,7 @@ from sparkugc.cluster.exchange import (
     gather,
     only,
     pack,
+    rows_of,
     table_schema,
     tabulate,
 )
@@ -25,7 +26,8 @@ from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError, TrainingError
 from sparkugc.models.factors import FactorModel, factor_model_of
 from sparkugc.numeric.blocks import Arrays, Block, message, of_kind, read_message
-from sparkugc.numeric.exchange import Deferred, InMemory
+from sparkugc.numeric.devices import has_gpu
+from sparkugc.numeric.exchange import InMemory
 from sparkugc.training.export import NO_ITEM, export_factors, request_export
 from sparkugc.training.plan import STATE_TABLES, Plan
 from sparkugc.training.rounds import Course, Training
@@ -49,10 +51,8 @@ def default_partitions(pairs: int) -> int:
 def check_device(spark: SparkSession, settings: Settings) -> None:
     """Only a task can tell, since the driver seldom has the executors' hardware."""
     if settings.train.device == "cuda" and factor_model_of(settings.model.name):
-        (answer,) = collect_blocks(
-            exchange(Deferred("training.rows.look_for_gpu", ()), 1, pack(spark.range(1), F.lit(0), 1, "one"))
-        )
-        if not answer["found"]:
+        (answer,) = collect_blocks(exchange(_look_for_gpu, 1, pack(spark.range(1), F.lit(0), 1, "one")))
+        if not read_message(answer):
             raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
 
 
@@ -105,11 +105,15 @@ def train(
     if prepared is not fitted:
         cluster.release(prepared)
     state = {
-        name: tabulate(_arrays, STATE_SCHEMA, parts, only(fitted, name)).toDF(index, "state")
+        name: rows_of(only(fitted, name), STATE_SCHEMA, parts).toDF(index, "state")
         for index, (name, sides) in zip(("user", "item", "row"), STATE_TABLES.items(), strict=True)
         if any(map(plan.model.has, sides))
     }
     return factors, state, course
+
+
+def _look_for_gpu(part: int, inbox: Iterable[Block]) -> Iterator[Block]:
+    yield message("gpu", has_gpu())
 
 
 def _fit_alone(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
@@ -131,9 +135,5 @@ def _course(block: Block) -> Course:
     return Course(**outcome)
 
 
-def _arrays(part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    return (block.arrays for block in inbox)
-
-
 def _export(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    return _arrays(part, export_factors(plan, part, inbox))
+    return (block.arrays for block in export_factors(plan, part, inbox))

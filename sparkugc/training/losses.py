@@ -19,7 +19,7 @@ RIVALS = 4096
 def softmax(positive: Tensor, lines: Tensor, negative: Tensor, weights: Tensor) -> Tensor:
     """-ln(exp(x_ui) / (exp(x_ui) + RIVALS · mean_j exp(x_uj)))"""
     highest = negative.detach().amax(dim=1, keepdim=True)
-    mean = (torch.exp(negative - highest) * weights).sum(dim=1)
+    mean = ((negative - highest).exp_() * weights).sum(dim=1)
     log_rivals = torch.log(RIVALS * mean + TINY) + highest[:, 0]
     return softplus(log_rivals.index_select(0, lines) - positive)
 

@@ -2,9 +2,26 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+
+from sparkugc.numeric.blocks import Array
+from sparkugc.numeric.compiled import compiled_unordered
+from sparkugc.training.indexing import add_to, as_array, prefetch_row, take
+
+
+class Gradient(NamedTuple):
+    """For each of some distinct rows x: `of_loss + decay · x`. The second term is that of L2."""
+
+    rows: Tensor
+    of_loss: Tensor
+    decay: Tensor
+
+    def whole(self, table: Tensor) -> Tensor:
+        return torch.addcmul(self.of_loss, take(table, self.rows), self.decay[:, None])
 
 
 @dataclass(frozen=True)
@@ -17,6 +34,11 @@ class Optimizer(ABC):
     @abstractmethod
     def step(self, gradient: Tensor, memory: Tensor) -> Tensor:
         """The change to the rows. Updates `memory` in place, and may overwrite `gradient`."""
+
+    def apply(self, table: Tensor, memories: Tensor, gradient: Gradient) -> None:
+        memory = take(memories, gradient.rows)
+        add_to(table, gradient.rows, self.step(gradient.whole(table), memory))
+        memories.index_copy_(0, gradient.rows, memory)
 
     def resume(self, memory: Tensor) -> None:
         """Ready last night's memory, in place, for another night."""
@@ -35,6 +57,15 @@ class Adagrad(Optimizer):
     # A sum that only grew would stop all learning after enough nights.
     KEPT_OVERNIGHT = 0.8
 
+    def apply(self, table: Tensor, memories: Tensor, gradient: Gradient) -> None:
+        if table.is_cuda:
+            super().apply(table, memories, gradient)
+        else:
+            # A batch's rows outgrow the processor's cache, so one pass over them takes a third of the time of five.
+            rows, of_loss, decay = map(as_array, gradient)
+            rate, floor = np.float32(self.learning_rate), np.float32(self.FLOOR)
+            _adagrad_in_one_pass(table.numpy(), memories.numpy(), rows, of_loss, decay, rate, floor)
+
     def resume(self, memory: Tensor) -> None:
         memory.mul_(self.KEPT_OVERNIGHT)
 
@@ -48,6 +79,24 @@ class Adagrad(Optimizer):
 
     def step_size(self, memory: Tensor) -> Tensor:
         return self.learning_rate * torch.rsqrt(memory + self.FLOOR)
+
+
+@compiled_unordered
+def _adagrad_in_one_pass(
+    table: Array, memories: Array, rows: Array, of_loss: Array, decay: Array, rate: np.float32, floor: np.float32
+) -> None:
+    width = table.shape[1]
+    for place in range(len(rows)):
+        prefetch_row(table, rows, place)
+        prefetch_row(memories, rows, place)
+        row, squares, pull = np.uint64(rows[place]), np.float32(0), decay[place]
+        for column in range(width):
+            gradient = of_loss[place, column] + pull * table[row, column]
+            squares += gradient * gradient
+        memories[row, 0] += squares / np.float32(width)
+        size = rate / np.sqrt(memories[row, 0] + floor)
+        for column in range(width):
+            table[row, column] -= size * (of_loss[place, column] + pull * table[row, column])
 
 
 class Adam(Optimizer):

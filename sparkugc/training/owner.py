@@ -12,6 +12,7 @@ from torch import Tensor
 from sparkugc.models.factors import Side, Table
 from sparkugc.numeric.blocks import Array, Arrays, Block, of_kind, part_size
 from sparkugc.training.bridge import apply_bridge
+from sparkugc.training.indexing import add_to, blank
 from sparkugc.training.optimizers import OPTIMIZERS
 from sparkugc.training.plan import Plan
 from sparkugc.training.rows import for_transport
@@ -65,9 +66,9 @@ def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: 
             torch.from_numpy(weight / total[at]).float()[:, None] for at, weight in zip(places, weights, strict=True)
         ]
         for label in (name, f"{name}.memory"):
-            state[label] = torch.zeros(len(total), trained[0][label].shape[1])
+            state[label] = blank(len(total), trained[0][label].shape[1])
             for copy, at, share in zip(trained, places, shares, strict=True):
-                state[label].index_add_(0, torch.from_numpy(at), torch.from_numpy(copy[label]) * share)
+                add_to(state[label], torch.from_numpy(at), torch.from_numpy(copy[label]).float().mul(share))
         unheld = torch.from_numpy(np.flatnonzero(total == 0))
         state[name][unheld] = blank_rows(table, np.zeros(len(unheld)))
     for similarity in of_kind(blocks, "similarity"):

@@ -6,11 +6,12 @@ import numpy as np
 import torch
 
 from sparkugc.numeric.blocks import Arrays, Block, of_kind
+from sparkugc.numeric.devices import choose_device
 from sparkugc.numeric.sparse import expand
 from sparkugc.training.learner import Learner
 from sparkugc.training.losses import AT_CHANCE
 from sparkugc.training.plan import Plan
-from sparkugc.training.rows import HeldRows, choose_device
+from sparkugc.training.rows import HeldRows
 from sparkugc.training.sampling import Sampler
 from sparkugc.training.validation import validate
 

@@ -14,7 +14,7 @@ from sparkugc.numeric.exchange import Blocks, Deferred, Exchange
 from sparkugc.progress import log
 from sparkugc.training.plan import STATE_TABLES, Plan
 from sparkugc.training.regularisation import regularised, strengthened
-from sparkugc.training.stopping import LEAST_GAIN, EarlyStopping
+from sparkugc.training.stopping import CHEAP_PAIRS, LEAST_GAIN, EarlyStopping
 
 # With fewer held-out pairs, validation is too noisy to stop on.
 FEWEST_VALIDATED = 200
@@ -64,7 +64,11 @@ class Training(Generic[Blocks]):
         else:
             epochs = (self.plan.epochs or min(EPOCHS_WITHOUT_VALIDATION, self.plan.max_epochs)) - 1
             if is_warm:
-                epochs = min(epochs, max(ceil(WARM_EPOCHS * (self.plan.new_share or 0)), 1))
+                wanted = WARM_EPOCHS * (self.plan.new_share or 0)
+                # On a large log the closing epoch alone takes in a few new pairs, unless they are to be validated on.
+                epochs = min(
+                    epochs, round(wanted) if self.plan.pairs > CHEAP_PAIRS and not validating else max(ceil(wanted), 1)
+                )
             for epoch in range(first, first + epochs):
                 before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=not validating)
                 exchange.release(before)
@@ -95,6 +99,9 @@ class Training(Generic[Blocks]):
             rows = trained
             if stopping.is_over(epoch):
                 break
+        # While the figures hold, the epoch after the last validated one is worth keeping too.
+        if best_epoch == epoch and stopping.is_dear and epoch + 1 < self.plan.max_epochs:
+            best, rows, best_epoch = rows, best, epoch + 1
         self.exchange.release(rows)
         return best, best_epoch
 

@@ -1,7 +1,6 @@
 """The parameter rows that one task holds, between the owners' blocks and the model's equation."""
 
-import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import torch
@@ -9,22 +8,9 @@ from torch import Tensor
 
 from sparkugc.models.factors import Rows, Side
 from sparkugc.numeric.blocks import Array, Block, split_by_part
+from sparkugc.training.indexing import add_to, blank, take
 from sparkugc.training.plan import Plan
 from sparkugc.training.shard import SIDES
-
-
-def choose_device(wanted: str) -> torch.device:
-    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    # Adding up a row's gradients in a different order each time would make runs differ.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    return torch.device("cuda", int(os.environ.get("SPARKUGC_GPU", "0")))
-
-
-def look_for_gpu(part: int, inbox: Iterable[Block]) -> Iterator[Block]:
-    yield Block(part, "gpu", part, {"found": np.array(torch.cuda.is_available())})
 
 
 def for_transport(values: Tensor) -> Array:
@@ -48,9 +34,9 @@ class HeldRows:
         self.values = {name: self.assemble(name, table.side).to(device) for name, table in self.tables.items()}
 
     def assemble(self, label: str, side: Side) -> Tensor:
-        whole = torch.zeros(self.counts[side] + 1, self._received[0][label].shape[1])
+        whole = blank(self.counts[side] + 1, self._received[0][label].shape[1])
         for block, places in zip(self._received, self._places[side], strict=True):
-            whole.index_copy_(0, places, torch.from_numpy(block[label]).float())
+            add_to(whole, places, torch.from_numpy(block[label]).float())
         return whole
 
     def send_back(self, part: int, memories: Mapping[str, Tensor]) -> Iterator[Block]:
@@ -58,8 +44,8 @@ class HeldRows:
             arrays = {}
             for name, table in self.tables.items():
                 places = self._places[table.side][owner].to(self.device)
-                arrays[name] = for_transport(self.values[name].index_select(0, places))
-                arrays[f"{name}.memory"] = memories[name].index_select(0, places).cpu().numpy()
+                arrays[name] = for_transport(take(self.values[name], places))
+                arrays[f"{name}.memory"] = take(memories[name], places).cpu().numpy()
             yield Block(owner, "trained", part, arrays)
 
     def tensor(self, array: Array) -> Tensor:
@@ -69,7 +55,7 @@ class HeldRows:
         """The queries of these users, and the keys and biases of these items."""
         chosen = {"consumer": self.tensor(users), "item": self.tensor(items)}
         rows = {
-            name: self.values[name].index_select(0, chosen[table.side]) if table.side in chosen else self.values[name]
+            name: take(self.values[name], chosen[table.side]) if table.side in chosen else self.values[name]
             for name, table in self.tables.items()
         }
         return self.queries(rows, self.user_creator[users]), *self.keys(rows, self.item_creator[items])
@@ -85,6 +71,6 @@ class HeldRows:
     def _lined_up(self, rows: Rows, creator_rows: Array) -> Rows:
         chosen = self.tensor(creator_rows)
         return {
-            name: values.index_select(0, chosen) if self.tables[name].side == "creator" else values
+            name: take(values, chosen) if self.tables[name].side == "creator" else values
             for name, values in rows.items()
         }

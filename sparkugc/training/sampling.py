@@ -51,7 +51,7 @@ class Sampler:
         self.cumulative = np.cumsum(proposal)
         self.importance = (mass * self.cumulative[-1] / np.maximum(proposal, 1e-12)).astype(np.float32)
         self.importance /= plan.items if plan.negatives > 1 else self.cumulative[-1]
-        self.first_line = np.full(users, -1, np.int32)
+        self.first_line, self._scratch = np.full(users, -1, np.int32), np.full(len(mass), -1, np.int32)
 
     def epoch(self, rng: np.random.Generator) -> Iterator[Batch]:
         line_length = LINE_LENGTH if self.plan.negatives > 1 else 1
@@ -59,16 +59,16 @@ class Sampler:
         lines = len(line_starts) - 1
         steps = max(-(-len(pairs) // self.plan.batch_size), min(FEWEST_STEPS, lines // 8), 1)
         cuts = np.linspace(0, lines, min(steps, lines) + 1).astype(np.int64)
-        for first, last in pairwise(cuts):
+        drawn = self._draw_shared(rng, len(cuts) - 1) if self.plan.negatives > 1 else None
+        for step, (first, last) in enumerate(pairwise(cuts)):
             starts = line_starts[first : last + 1]
             users = self.user[pairs[starts[:-1]]]
-            draw = self._shared_negatives if self.plan.negatives > 1 else self._paired_negatives
             yield Batch(
                 users,
                 np.repeat(np.arange(len(users)), np.diff(starts)),
                 self.item[pairs[starts[0] : starts[-1]]],
                 self.strength[pairs[starts[0] : starts[-1]]],
-                *draw(rng, users),
+                *(self._paired_negatives(rng, users) if drawn is None else self._shared_negatives(drawn[step], users)),
             )
 
     def _lines(self, rng: np.random.Generator, line_length: int) -> tuple[Array, Array]:
@@ -84,11 +84,15 @@ class Sampler:
     def _draw(self, points: Array) -> Array:
         return np.searchsorted(self.cumulative, points * self.cumulative[-1], side="right")
 
-    def _shared_negatives(self, rng: np.random.Generator, users: Array) -> tuple[Array, Array]:
+    def _draw_shared(self, rng: np.random.Generator, steps: int) -> Array:
+        """(steps, negatives). Drawn slice by slice for all steps, the searches stay in the cache."""
         count = self.plan.negatives
         # One draw from each equal slice of the distribution has less variance than free draws.
-        drawn = self._draw((np.arange(count) + rng.random(count)) / (count + 1e-9))
-        negatives, repeats = np.unique(drawn, return_counts=True)
+        return self._draw((np.arange(count)[:, None] + rng.random((count, steps))) / (count + 1e-9)).T
+
+    def _shared_negatives(self, drawn: Array, users: Array) -> tuple[Array, Array]:
+        negatives, places = distinct(drawn.copy(), self._scratch)
+        repeats, count = np.bincount(places), len(drawn)
         weights = np.empty((len(users), len(negatives)), np.float32)
         weights[:] = self.importance[negatives] * (repeats / count).astype(np.float32)
         _mask_consumed(weights, users, negatives, self.consumer_starts, self.consumers, self.first_line)

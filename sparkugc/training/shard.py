@@ -6,7 +6,7 @@ import numpy as np
 
 from sparkugc.models.factors import Side
 from sparkugc.numeric.blocks import NO_CREATOR, Array, Arrays, Block, split_by_part
-from sparkugc.numeric.sparse import find, pair_order, row_starts
+from sparkugc.numeric.sparse import distinct_sorted, find, pair_order, row_starts
 from sparkugc.training.plan import Plan
 
 SIDES: tuple[Side, ...] = ("consumer", "creator", "item", "model")
@@ -22,15 +22,15 @@ def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
     `rows` has the columns `user`, `item`, `creator`, `weight` and `held_out`: the partition's pairs, and the
     common items with NO_USER.
     """
-    items, item = np.unique(rows["item"], return_inverse=True)
+    items, item = distinct_sorted(rows["item"])
     creator_of_item = np.empty(len(items), np.int32)
     creator_of_item[item] = rows["creator"]
     order = pair_order(rows["user"], rows["item"])[np.count_nonzero(rows["user"] == NO_USER) :]
     if not len(order):
         return
     item = item[order]
-    users, user, lengths = np.unique(rows["user"][order], return_inverse=True, return_counts=True)
-    held_out = rows["held_out"][order] & (lengths[user] >= SHORTEST_VALIDATED_HISTORY)
+    users, user = distinct_sorted(rows["user"][order])
+    held_out = rows["held_out"][order] & (np.bincount(user)[user] >= SHORTEST_VALIDATED_HISTORY)
     layout = lay_out(users, items, creator_of_item, plan.model.query_reads_creator_row)
 
     def touches(user: Array, item: Array) -> dict[Side, Array]:
@@ -56,7 +56,7 @@ def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
 
 def lay_out(users: Array, items: Array, creator_of_item: Array, with_users_creator_rows: bool) -> Arrays:
     """The rows that a task holds on each side, and which creator row each item and user reads."""
-    creators = np.unique(creator_of_item[creator_of_item != NO_CREATOR])
+    creators = distinct_sorted(creator_of_item[creator_of_item != NO_CREATOR])[0]
     if with_users_creator_rows:
         creators = np.union1d(creators, users)
     held = {"consumer": users, "creator": creators, "item": items, "model": np.zeros(1)}

@@ -13,6 +13,8 @@ PAIRS_FOR_LEAST_GAIN = 20_000
 WATCHED = {"softmax": ("ndcg@100", 2), "bpr": ("auc", 4)}
 # Vectors start near zero, so the first epochs can show no gain although plenty is to come.
 FEWEST_EPOCHS = 5
+# An epoch over more pairs than this costs real time, and must gain up to this many times as much to earn another.
+CHEAP_PAIRS, MOST_DEARNESS = 800_000, 4
 
 
 class EarlyStopping:
@@ -20,13 +22,17 @@ class EarlyStopping:
         self._figure, patience = WATCHED[plan.loss]
         # Averaging slows progress by about the root of the partitions.
         self._patience = round(patience * max(plan.partitions / 2, 1) ** 0.5)
+        self._dearness = min(max(plan.pairs / CHEAP_PAIRS, 1) ** 2, MOST_DEARNESS) / max(plan.partitions / 2, 1) ** 0.5
+        self.is_dear = self._dearness > 2
+        if self.is_dear:
+            self._patience = -(-self._patience // 2)
         self._highest, self._last_gain = 0.0, 0
         self._at_last_gain = dict.fromkeys(LEAST_GAIN, 0.0)
 
     def prefers(self, epoch: int, figures: Mapping[str, float]) -> bool:
         """Take note of an epoch's figures, and say whether it replaces the epoch kept so far."""
         for name, gain in LEAST_GAIN.items():
-            if figures[name] > self._at_last_gain[name] * (1 + gain):
+            if figures[name] > self._at_last_gain[name] * (1 + gain * max(self._dearness, 1)):
                 self._last_gain, self._at_last_gain[name] = epoch, figures[name]
         self._highest = max(self._highest, figures[self._figure])
         # A dip within the noise of validation is no reason to go back to an earlier epoch.

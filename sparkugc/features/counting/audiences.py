@@ -4,26 +4,39 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sparkugc.numeric.blocks import Array, Arrays, Block
+from sparkugc.numeric.blocks import STREAMED, Array, Arrays, Block
 from sparkugc.numeric.compiled import compiled
-from sparkugc.numeric.sparse import compress, find, group_by_key
+from sparkugc.numeric.sparse import compress, distinct_sorted, find, group_by_key
+
+# A shard's bitmap of users then stays in the first-level cache.
+USERS_PER_SHARD = 2**17
 
 
-def index_consumers(shards: int, shard: int, pairs: Arrays) -> Iterator[Block]:
-    """Each item's consumers within the shard."""
-    items, starts, consumers = group_by_key(pairs["item"], pairs["user"] // shards)
-    yield Block(shard, "consumers", shard, {"items": items, "starts": starts, "consumers": consumers})
+def index_roles(parts: int, part: int, rows: Arrays) -> Iterator[Block]:
+    """The part's users' items, and for every part each item's `counted` consumers among those users, in shards."""
+    yield Block(part, "roles", part, {name: rows[name] for name in ("user", "item", "created")})
+    item, (_, consumer) = rows["item"][rows["counted"]], distinct_sorted(rows["user"][rows["counted"]])
+    for shard in range(consumer.max(initial=-1) // USERS_PER_SHARD + 1):
+        here = consumer // USERS_PER_SHARD == shard
+        items, starts, consumers = group_by_key(item[here], consumer[here] % USERS_PER_SHARD)
+        for to in range(parts):
+            yield Block(
+                to,
+                "consumers",
+                STREAMED + shard * parts + part,
+                {"items": items, "starts": starts, "consumers": consumers},
+            )
 
 
 def count_overlaps(user_count: int, parts: int, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
     users = np.arange(part, user_count, parts, dtype=np.int32)
     counts = np.zeros((3, len(users)), np.int64)
     # Row 2u holds what user u consumed, and row 2u + 1 what they created.
-    starts, items, entries = np.zeros(2 * len(users) + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.int64)
+    starts, items, entries = np.zeros(2 * len(users) + 1, np.int64), np.empty(0, np.int32), np.empty(0, np.int32)
     for block in inbox:
         if block.kind == "roles":
             starts, held = compress(block["user"] // parts * 2 + block["created"], block["item"], 2 * len(users))
-            items, entries = np.unique(held, return_inverse=True)
+            items, entries = distinct_sorted(held)
         else:
             _add_shard(counts, starts, find(block["items"], items)[entries], block["starts"], block["consumers"])
     yield {"user": users, "co_consumers": counts[0], "audience": counts[1], "overlap": counts[2]}

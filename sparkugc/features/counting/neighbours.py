@@ -7,45 +7,53 @@ import numpy as np
 from sparkugc.numeric.blocks import Array, Arrays, Block
 from sparkugc.numeric.compiled import compiled
 from sparkugc.numeric.heaps import EMPTY, pack_key, replace_least, unpack_keys
-from sparkugc.numeric.sparse import expand, find, group_by_key
+from sparkugc.numeric.sparse import compress, distinct_sorted, find, group_by_key
 
 
-def index_consumers(limit: int, part: int, pairs: Arrays) -> Iterator[Block]:
-    """Each item's panel consumers, and room for as many neighbours as it can have."""
-    items, starts, users = group_by_key(pairs["item"], pairs["user"])
-    row = np.searchsorted(items, pairs["item"])
-    standing = np.empty(len(items), np.int32)
+def index_items(limit: int, part: int, pairs: Arrays) -> Iterator[Block]:
+    """The part's items with their panel consumers and totals, and the panel's histories within those items.
+
+    `others` is the length of the user's history less one, or -1 outside the panel.
+    """
+    items, row = distinct_sorted(pairs["item"])
+    standing, in_panel = np.empty(len(items), np.int32), pairs["others"] >= 0
     standing[row] = pairs["standing"]
-    room = np.minimum(np.bincount(row, pairs["others"]), limit).astype(np.int64)
-    arrays = {"items": items, "standing": standing, "starts": starts, "users": users, "room": room}
-    yield Block(part, "consumers", part, arrays)
-
-
-def index_histories(piece: int, pairs: Arrays) -> Iterator[Block]:
-    """Each panel user's history within one slice of the catalogue."""
-    standings, item = np.unique(pairs["standing"], return_inverse=True)
-    users, starts, history = group_by_key(pairs["user"], item)
+    consumers, row, user = np.bincount(row), row[in_panel], pairs["user"][in_panel]
+    companions = np.bincount(row, pairs["others"][in_panel], len(items)).astype(np.int64)
+    starts, users = compress(row, user, len(items))
+    known = {"item": items, "standing": standing, "panel_consumers": np.diff(starts)}
+    yield Block(part, "totals", part, known | {"consumers": consumers, "companions": companions})
+    yield Block(part, "sums", part, {"panel_consumers": np.array(starts[-1]), "companions": np.array(companions.sum())})
     yield Block(
-        piece, "histories", piece, {"standings": standings, "users": users, "starts": starts, "history": history}
+        part, "consumers", part, known | {"starts": starts, "users": users, "room": np.minimum(companions, limit)}
     )
+    if len(user):
+        users, starts, history = group_by_key(user, row)
+        yield Block(part, "histories", part, known | {"users": users, "starts": starts, "history": history})
 
 
-def count_neighbours(part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
+def count_neighbours(consumed_items: int, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
     blocks = iter(inbox)
     own = next(blocks)
     if own.kind != "consumers":
         return
     heap_starts = np.concatenate([[0], np.cumsum(own["room"])])
     heaps = np.full(heap_starts[-1], EMPTY)
-    users, entries = np.unique(own["users"], return_inverse=True)
+    users, entries = distinct_sorted(own["users"])
+    item_of, consumers_of = np.zeros((2, consumed_items), np.int32)
     for piece in blocks:
+        item_of[piece["standing"]], consumers_of[piece["standing"]] = piece["item"], piece["panel_consumers"]
         _count_slice(
             heaps, heap_starts, own["standing"], own["starts"], find(piece["users"], users)[entries],
-            piece["standings"], piece["starts"], piece["history"],
+            piece["standing"], piece["starts"], piece["history"],
         )  # fmt: skip
     found = heaps != EMPTY
     counts, standings = unpack_keys(heaps[found])
-    yield {"item": own["items"][expand(heap_starts)[found]], "standing": standings, "users": counts}
+    rows = {"item": np.repeat(own["item"], own["room"])[found], "given_item": item_of[standings]}
+    yield Block(
+        part, "neighbours", part, rows | {"users": counts.astype(np.int32), "p_s": counts / consumers_of[standings]}
+    )
+    yield Block(part, "sums", -1 - part, {"neighbours": np.array(len(counts))})
 
 
 @compiled

@@ -1,0 +1,55 @@
+"""sparkugc's trainer and ranking task on arrays, without Spark."""
+
+import time
+
+import numpy as np
+import pandas as pd
+
+from benchmarks.site import DIMENSIONS, TOP_N
+from sparkugc.models.factors import Abcprec
+from sparkugc.numeric.blocks import Block
+from sparkugc.numeric.exchange import InMemory
+from sparkugc.ranking.factor_scan import FactorScorer
+from sparkugc.ranking.scan import Order, rank_users
+from sparkugc.training.arrays import fit_arrays
+from sparkugc.training.export import Role
+from sparkugc.training.plan import Plan
+
+JUDGED_USERS = 60_000
+
+
+def timed_fit(log, held_out_share=0, exchange=None, **settings):
+    """Seconds; queries, keys and biases; and the course. sim(u) is not part of training, and is a constant here."""
+    held_out = np.random.default_rng(0).random(len(log.user)) < held_out_share
+    sim, started = np.full(len(log.user_ids), 0.15, np.float32), time.perf_counter()
+    plan = Plan(
+        Abcprec(DIMENSIONS), len(log.user_ids), len(log.item_ids), len(log.user), **{"partitions": 1} | settings
+    )
+    factors, course = fit_arrays(plan, log.user, log.item, log.creator, sim, held_out, exchange)
+    return time.perf_counter() - started, (factors[Role.CONSUMER][0], *factors[Role.ITEM]), course
+
+
+def ndcg_of_vectors(site, queries, keys, biases):
+    log = site.indexed
+    found = top_n(log, queries[:JUDGED_USERS], [item_block(log, keys, biases)], 10)
+    lists = {"user_id": log.user_ids[found["user"]], "item_id": log.item_ids[found["item"]], "rank": found["rank"]}
+    return site.ndcg_at_10(pd.DataFrame(lists)).mean()
+
+
+def item_block(log, keys, biases, number=0, blocks=1):
+    count = len(keys)
+    flags = dict.fromkeys(("shown", "scored"), np.ones(count, bool)) | {"fallback": np.zeros(count, np.float32)}
+    columns = flags | {"item": np.arange(count, dtype=np.int32), "creator": log.creator, "vector": keys, "bias": biases}
+    return Block(number, "items", number, {name: array[number::blocks].copy() for name, array in columns.items()})
+
+
+def top_n(log, queries, catalogue, length=TOP_N, device="cpu"):
+    """One ranking task, for the first users."""
+    own = log.user < len(queries)
+    users = {"user": np.arange(len(queries), dtype=np.int32), "scored": np.ones(len(queries), bool), "vector": queries}
+    history = {"user": log.user[own], "item": log.item[own], "events": np.ones(own.sum())}
+
+    def step(part, inbox):
+        return rank_users(FactorScorer(device), Order(length), part, inbox)
+
+    return InMemory().run(step, [Block(0, "users", 0, users), Block(0, "history", 0, history)], streamed=[catalogue])[0]

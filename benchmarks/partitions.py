@@ -1,0 +1,46 @@
+"""Training at 1 and 32 partitions, through the steps that Spark runs, in one process."""
+
+from collections import Counter
+
+from threadpoolctl import threadpool_limits
+
+from benchmarks.in_memory import ndcg_of_vectors, timed_fit
+from sparkugc.dataset.splits import MOST_VALIDATED, VALIDATION_SHARE
+from sparkugc.numeric.blocks import of_kind
+from sparkugc.numeric.exchange import InMemory
+
+
+class Counting(InMemory):
+    """Notes the bytes that the last round addressed to each partition, and that each sent back."""
+
+    def run(self, step, *inputs, streamed=()):
+        made = super().run(step, *inputs, streamed=streamed)
+        if trained := of_kind(made, "trained"):
+            self.received, self.sent = Counter(), Counter()
+            for block in (block for blocks in inputs for block in blocks):
+                self.received[block.to] += size_of(block)
+            for block in trained:
+                self.sent[block.sender] += size_of(block)
+        return made
+
+
+def size_of(block):
+    return sum(array.nbytes for array in block.arrays.values())
+
+
+def main(site, options):
+    log = site.indexed
+    for partitions in (1, 32):
+        exchange = Counting()
+        with threadpool_limits(1):
+            seconds, vectors, course = timed_fit(
+                log, min(VALIDATION_SHARE, MOST_VALIDATED / len(log.user)), exchange, partitions=partitions
+            )
+        moved = exchange.received.total() + exchange.sent.total()
+        print(
+            f"{len(exchange.sent)} partitions trained: nDCG@10 {ndcg_of_vectors(site, *vectors):.4f} "
+            f"after {len(course.curve)} rounds, "
+            f"{seconds:.0f} core-seconds; the largest receives {max(exchange.received.values()) / 2**20:.1f} MB, "
+            f"and a round moves {moved / 2**20:.0f} MB",
+            flush=True,
+        )

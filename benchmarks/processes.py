@@ -1,0 +1,95 @@
+"""A command in a process of its own: its time, and for each stage its peak memory and shuffled bytes."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import psutil
+
+KINDS = ("driver", "JVM", "task")
+
+
+@dataclass
+class Measured:
+    seconds: float = 0
+    printed: str = ""
+    stages: list = field(default_factory=list)  # name, start, end
+    memory: list = field(default_factory=list)  # time, bytes by kind
+    shuffles: list = field(default_factory=list)  # time, bytes
+
+    def peaks(self, start=0, end=float("inf")):
+        sampled = [sizes for at, sizes in self.memory if start <= at <= end + 0.5]
+        return [max((sizes[kind] for sizes in sampled), default=0) >> 20 for kind in KINDS]
+
+    def shuffled(self, start=0, end=float("inf")):
+        return sum(size for at, size in self.shuffles if start <= at < end) >> 20
+
+    def print_stages(self):
+        """Stages that ran beside each other share their memory and shuffle."""
+        print(f"  {'':<26}{'seconds':>8}", *(f"{name + ' MB':>11}" for name in (*KINDS, "shuffle")))
+        for name, start, end in [*self.stages, ("all", time.time() - 10**9, float("inf"))]:
+            figures = (f"{size:>11,}" for size in (*self.peaks(start, end), self.shuffled(start, end)))
+            print(f"  {name:<26}{min(end - start, self.seconds):>8.1f}", *figures, flush=True)
+
+
+def event_log(folder):
+    """Spark properties under which `measure` can count the shuffled bytes."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    properties = {"enabled": "true", "dir": str(folder), "compress": "false", "rolling.enabled": "false"}
+    return {f"spark.eventLog.{name}": value for name, value in properties.items()}
+
+
+def measure(arguments, events=None):
+    found, started = Measured(), time.time()
+    job = subprocess.Popen(list(map(str, arguments)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    threading.Thread(target=_watch, args=(job, found.memory), daemon=True).start()
+    for line in job.stdout:
+        found.printed += line
+        if done := re.search(r" ([\w ]+): done in (.*) s", line):
+            found.stages.append((done[1], time.time() - float(done[2]), time.time()))
+    if job.wait():
+        sys.exit(found.printed[-5000:])
+    found.seconds = time.time() - started
+    for file in events.iterdir() if events else ():
+        tasks = (json.loads(line) for line in file.read_text().splitlines() if '"SparkListenerTaskEnd"' in line[:40])
+        found.shuffles += [
+            (
+                task["Task Info"]["Finish Time"] / 1000,
+                task["Task Metrics"]["Shuffle Write Metrics"]["Shuffle Bytes Written"],
+            )
+            for task in tasks
+            if "Task Metrics" in task
+        ]
+    return found
+
+
+def sparkugc(site, command, conf, *rest, **properties):
+    changes = [*site.overrides, *(f"{name}={json.dumps(value)}" for name, value in properties.items())]
+    return [
+        sys.executable,
+        "-m",
+        "sparkugc",
+        command,
+        conf,
+        *rest,
+        *(part for each in changes for part in ("--set", each)),
+    ]
+
+
+def _watch(job, samples):
+    while job.poll() is None:
+        with suppress(psutil.Error):
+            driver = psutil.Process(job.pid)
+            sizes = Counter(driver=driver.memory_info().rss)
+            for child in driver.children(recursive=True):
+                sizes |= Counter({"JVM" if child.name() == "java" else "task": child.memory_info().rss})
+            samples.append((time.time(), sizes))
+        time.sleep(0.5)
