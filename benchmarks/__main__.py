@@ -2,7 +2,7 @@
 
 python -m benchmarks [WORK ...] [--shape reddit | --data FOLDER] [--set key=value]...
 
-A data folder holds train.parquet, test.parquet and, optionally, items.parquet.
+A data folder holds train.parquet, test.parquet and, optionally, items.parquet. VERBOSE=1 shows each run's progress.
 """
 
 import argparse

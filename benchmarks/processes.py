@@ -1,6 +1,7 @@
 """A command in a process of its own: its time, and for each stage its peak memory and shuffled bytes."""
 
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -31,12 +32,13 @@ class Measured:
     def shuffled(self, start=0, end=float("inf")):
         return sum(size for at, size in self.shuffles if start <= at < end) >> 20
 
-    def print_stages(self):
-        """Stages that ran beside each other share their memory and shuffle."""
-        print(f"  {'':<26}{'seconds':>8}", *(f"{name + ' MB':>11}" for name in (*KINDS, "shuffle")))
+    def print_stages(self, estimated):
+        """Stages that ran beside each other share their memory and shuffle. An estimate covers all of one name."""
+        print(f"  {'':<26}{'seconds':>8}", *(f"{name + ' MB':>11}" for name in (*KINDS, "shuffle")), "  check says")
         for name, start, end in [*self.stages, ("all", time.time() - 10**9, float("inf"))]:
+            estimate = f"{estimated.pop(first):>12.0f}" if (first := name.split()[0]) in estimated else ""
             figures = (f"{size:>11,}" for size in (*self.peaks(start, end), self.shuffled(start, end)))
-            print(f"  {name:<26}{min(end - start, self.seconds):>8.1f}", *figures, flush=True)
+            print(f"  {name:<26}{min(end - start, self.seconds):>8.1f}", *figures, estimate, flush=True)
 
 
 def event_log(folder):
@@ -53,6 +55,8 @@ def measure(arguments, events=None):
     threading.Thread(target=_watch, args=(job, found.memory), daemon=True).start()
     for line in job.stdout:
         found.printed += line
+        if os.environ.get("VERBOSE"):
+            print(line, end="", file=sys.stderr)
         if done := re.search(r" ([\w ]+): done in (.*) s", line):
             found.stages.append((done[1], time.time() - float(done[2]), time.time()))
     if job.wait():

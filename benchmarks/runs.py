@@ -1,12 +1,16 @@
 """Whole runs, from Parquet to Parquet, with the start of the process."""
 
 import json
+import os
 import shutil
 import sys
 
+import numpy as np
 import pandas as pd
 
 from benchmarks.processes import event_log, measure, sparkugc
+from sparkugc.config.loading import load_settings
+from sparkugc.cost import Workload, estimate_seconds
 
 
 def main(site, options):
@@ -22,7 +26,10 @@ def main(site, options):
         print(f"{model} on {run.users:,} users, {run['items']:,} items and {run.pairs:,} pairs:", end=" ")
         print(f"{found.seconds:.1f} s, nDCG@10 {quality.mean():.4f}")
         print("  chose", ", ".join(f"{name} {value:.3g}" for name, value in [*run.chosen, *run.approximations]))
-        found.print_stages()
+        lengths, settings = np.bincount(site.indexed.user), load_settings(site.conf(model), site.overrides)
+        companions = int(np.sum(lengths * (lengths - 1) * (lengths <= settings.naive_bayes.max_history)))
+        work = Workload(run.users, run["items"], run.pairs, run.lists, companions, os.cpu_count())
+        found.print_stages(estimate_seconds(work, settings))
 
     for peer in options.peers:
         job = [sys.executable, "-m", "benchmarks.peers", peer, site.data, site.output(peer), options.sampled_users]

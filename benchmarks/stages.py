@@ -79,7 +79,7 @@ def main(site, options):
         theirs = implicit_lists(site.indexed, queries, np.stack(items.vector), site.output("implicit"))
         compare("top N", lambda: community.table("recommendations"), "implicit", theirs)
 
-        counting = recommender_for("blend").counting(settings, dataset)
+        counting = recommender_for("blend").counting(settings, dataset.item_count)
         made = dataset.items.select("item", "creator").where("creator >= 0")
         compare("sim(u)", feature("role_similarity"), "joins", plain(lambda pairs: joined_similarity(pairs, made)))
         theirs = plain(lambda pairs: joined_cooccurrence(pairs, counting))

@@ -150,7 +150,7 @@ class Community:
 
     @property
     def _counting(self) -> NaiveBayes:
-        return recommender_for(self.settings.model.name).counting(self.settings, self.dataset)
+        return recommender_for(self.settings.model.name).counting(self.settings, self.dataset.item_count)
 
     def _indexed(self, stored: StoredModel) -> Fitted:
         tables = {name: self.dataset.with_indices(frame) for name, frame in stored.tables.items()}

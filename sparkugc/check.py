@@ -3,27 +3,22 @@
 import platform
 from collections.abc import Iterable, Iterator
 from importlib.metadata import version
-from math import ceil
 
 from pyspark.sql import SparkSession
 from pyspark.sql import functions as F
 
-from sparkugc.api import Community
-from sparkugc.blending.job import graph_parts
 from sparkugc.cluster.exchange import Cluster, collect_blocks, exchange, pack
+from sparkugc.cost import Workload, estimate_seconds
 from sparkugc.dataset.dataset import Dataset
 from sparkugc.errors import InputError
 from sparkugc.lake.faults import last_line
 from sparkugc.lake.output import check_writable
 from sparkugc.lake.runs import RunRecord
-from sparkugc.models.factors import factor_model_of
 from sparkugc.numeric.blocks import Block, message, read_message
 from sparkugc.pipeline import Night, read_community
-from sparkugc.recommenders import recommender_for
-from sparkugc.training.job import check_device, default_partitions
+from sparkugc.training.job import check_device
 
 LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
-USUAL_EPOCHS = 14
 
 
 def check(night: Night) -> None:
@@ -36,48 +31,17 @@ def check(night: Night) -> None:
         print("Input:", ", ".join(f"{count:,} {name}" for name, count in dataset.counts.items()))
         print("Left out:", ", ".join(f"{count:,} {name}" for name, count in dataset.dropped.items()) or "nothing")
         print(f"A cold run on {dataset.cluster.slots} task slots takes about:")
-        for stage, seconds in estimate_seconds(community).items():
+        estimated = estimate_seconds(_workload(dataset, settings.naive_bayes.max_history), settings)
+        for stage, seconds in (community.progress.seconds | estimated).items():
             print(f"  {stage:<16}{seconds:>8,.0f} s")
 
 
-def estimate_seconds(community: Community) -> dict[str, float]:
-    """Each stage's fixed cost, and its work in core-seconds over the tasks that can share it. The rates are
-    those of docs/performance.md's machine."""
-    dataset, settings = community.dataset, community.settings
-    name, slots, pairs = settings.model.name, dataset.useful_tasks, dataset.pair_count
-    used, width = recommender_for(name).features_used(settings), settings.model.dimensions / 64
-    fits, readers = 2 if name == "blend" else 1, dataset.readers.count()
-    seconds = {"read": community.progress.seconds["read"]}
-    if "role_similarity" in used:
-        seconds["role_similarity"] = 3 + fits * pairs * (1.5e-6 + 1e-11 * dataset.user_count) / slots
-    neighbours = 0.0
-    if "cooccurrence" in used or settings.recommend.similar_items:
-        counting = recommender_for(name).counting(settings, dataset)
-        neighbours = _neighbours(dataset, counting.neighbours, counting.max_history)
-        seconds["cooccurrence"] = fits * (2 + neighbours * 8e-7 / slots)
-    if factor_model_of(name):
-        parts = settings.train.partitions or default_partitions(pairs)
-        epoch = (parts > 1) + width * (3e-6 * pairs + 5e-6 * dataset.item_count) / parts * ceil(
-            parts / dataset.cluster.slots
-        )
-        seconds["train"] = 4 + ((settings.train.epochs or USUAL_EPOCHS) + 2 * (fits - 1)) * epoch
-    if name == "blend":
-        seconds["blend"] = 10 + neighbours * 1e-6 / slots + 1e-5 * pairs / min(graph_parts(dataset), slots)
-    scoring = 7e-10 * width * readers * dataset.item_count if factor_model_of(name) else 0
-    rows = readers * settings.recommend.top_n * (5e-6 if name == "blend" else 2e-6)
-    seconds["recommend"] = 2 + (scoring + rows + neighbours * 1.5e-6) / slots
-    return seconds
-
-
-def _neighbours(dataset: Dataset, most: int, longest_history: int) -> float:
-    """About how many pairs the co-occurrence table holds."""
-    lengths = dataset.pairs.groupBy("user").count().where(F.col("count") <= longest_history)
-    companions = (
-        dataset.pairs.join(dataset.per_user(lengths), "user", "inner")
-        .groupBy("item")
-        .agg(F.sum("count").alias("others"))
-    )
-    return companions.agg(F.sum(F.least("others", F.lit(most or dataset.item_count)))).collect()[0][0] or 0
+def _workload(dataset: Dataset, longest_history: int) -> Workload:
+    length = F.col("count")
+    histories = dataset.pairs.groupBy("user").count().where(length <= longest_history)
+    companions = histories.agg(F.sum(length * (length - 1))).collect()[0][0] or 0
+    sizes = dataset.user_count, dataset.item_count, dataset.pair_count, dataset.readers.count()
+    return Workload(*sizes, companions, dataset.cluster.slots)
 
 
 def _executors_environment(spark: SparkSession) -> dict[str, str]:

@@ -44,7 +44,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has all that it wants.
         sys.stdout = None
     except Exception:
-        log.exception("The run failed.")
+        from sparkugc.cluster.session import has_jvm_ended
+
+        if has_jvm_ended():
+            log.error("Spark's JVM has ended, most likely for lack of memory. Raise driver.memory under [spark].")
+        else:
+            log.exception("The run failed.")
         return 1
     return 0
 

@@ -48,6 +48,8 @@ TEXTS = {
     "excel.csv": "\ufeff" + csv(lineterminator="\r\n", quoting=1) + ",,\r\n",
     "blank-lines.csv": "\n" + csv(lineterminator="\n\n"),
     "spaces.csv": csv(sep="|", header=[" User_ID ", "ITEM_ID", " Timestamp"]).replace("|", " | "),
+    "prose.tsv": csv(CLEAN.assign(**{"body, if any": "Hello, world\n"}), sep="\t"),
+    "prose.csv": csv(CLEAN.assign(body="Hello, world\nWell, yes, no, maybe\n")),
     "index.csv": csv(index=True),
     "title.csv": "sep=;\nLikes, exported in March\n\n" + csv(sep=";"),
     "joined.csv": csv(CLEAN[:1]) + "\ufeff" + csv(CLEAN[1:]),
@@ -85,7 +87,7 @@ def test_nested_columns_and_names_with_spaces_or_dots_are_reached_and_a_nested_t
 
 def test_a_folder_of_partitions_takes_its_format_from_its_files(spark, tmp_path):
     for item, rows in CLEAN.groupby("item_id"):
-        saved(tmp_path, f"item_id={item}/part.csv.gz", gzip.compress(csv(rows.drop(columns="item_id")).encode()))
+        saved(tmp_path, f"item_id={item}/part.csv.gz", gzip.compress(csv(rows).encode()))
     saved(tmp_path, "_SUCCESS", "{}")
     assert read(spark, tmp_path) == EXPECTED
 
@@ -110,6 +112,10 @@ def test_a_folder_of_partitions_takes_its_format_from_its_files(spark, tmp_path)
         ("a.csv", f"user_id,item_id\n{'u' * 3000},x\n", "limit of 2,048 bytes", None),
         ("a.csv", 'user_id,item_id,title\na,"x,t\nb,y,t\n', "quote is never closed", None),
         ("a.csv", 'user_id,item_id,title\na,x,"t\nb,y,t\n', "quote is never closed", None),
+        ("a.csv", 'user_id,item_id,title\na,x,"t\nb,y,t', "quote is never closed", None),
+        ("a.csv", 'user_id,item_id,title\na,x,"Broken\nb,y,t\nc,z,"Good"\n', "quote is never closed", None),
+        ("a.csv", "user_id,item_id,n\na,x,1\nuser_id,n,item_id\nb,2,y\n", "headers differ", None),
+        ("a.jsonl", CLEAN.to_json(orient="records", lines=True).encode("utf-16"), "as UTF-8", None),
         ("a.csv", "user_id,item_id\na,x\nitem_id,user_id\ny,b\n", "headers differ", None),
         ("a.jsonl", '{"user_id": 9007199254740993.0, "item_id": 1}', "may have lost digits", None),
     ],

@@ -3,7 +3,6 @@
 import json
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -155,4 +154,4 @@ def test_what_release_0_1_0_stored_still_opens(tmp_path, monkeypatch, capsys):
 )
 def test_the_blend_keeps_fewer_neighbours_of_a_large_catalogue_unless_told_how_many(items, given, kept):
     settings = parse_settings({"naive_bayes": {"neighbours": given}})
-    assert recommender_for("blend").counting(settings, SimpleNamespace(item_count=items)).neighbours == kept
+    assert recommender_for("blend").counting(settings, items).neighbours == kept

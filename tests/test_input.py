@@ -117,6 +117,8 @@ def test_a_few_bad_rows_are_dropped_counted_and_reported(spark, tmp_path, caplog
         ("user_id,item_id,created_utc\na,x,1709996399", None, "column 'created_utc' holds times"),
         ("user_id,item_id,timestamp\na,x,01/02/2024", None, "such as '01/02/2024'.*time_format"),
         ("user_id,item_id,timestamp\na,x,12:30", None, "such as '12:30'"),
+        ("user_id,item_id,timestamp\na,x,202403092359", None, "such as '202403092359'"),
+        ("user_id,item_id\na,x", "item_id,title,creator_id,gone\nx,Hello, world,b,\ny,,a,", "more fields than"),
         ("user_id,item_id,timestamp\na,x,45292.5", None, "a spreadsheet's days"),
         ("user_id,item_id\na,x,y\nb,z", None, "1 of 2 rows have .* more fields than the header, such as 'a,x,y"),
         ("user_id,item_id,timestamp\na,x,2999-01-01", None, "all 1 events are later"),

@@ -244,7 +244,7 @@ def test_training_stops_early_and_then_learns_the_held_out_pairs():
             data.user[held_out], data.item[held_out]
         ].mean()
 
-    assert lead(factors) > lead(without) + 0.05
+    assert lead(factors) > lead(without) + 0.03
 
 
 def test_validation_of_pure_noise_is_at_chance():

@@ -27,6 +27,8 @@ PROPOSED = {
 }
 # What a cosine of 1 between a user's and an item's taste is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
+# Under approximate retrieval, trending items of like taste come from this many of a block's.
+MOST_TRENDING = 50_000
 NOT_PROPOSED = 255
 
 
@@ -99,7 +101,12 @@ class Sources:
             offer_ranking(heaps["trending"], rows, items, items["appeal"], False)
             if self.has_times:
                 alike = {"vector": unit_length(items["taste"]), "bias": items["appeal"]}
-                self.factors.offer(heaps["trending_alike"], by_taste, ItemBlock(items | alike, {}))
+                searched = ItemBlock(items | alike, {})
+                if "index" in block.extra and len(items["item"]) > MOST_TRENDING:
+                    searched = searched.only(
+                        items["appeal"] >= np.partition(items["appeal"], -MOST_TRENDING)[-MOST_TRENDING]
+                    )
+                self.factors.offer(heaps["trending_alike"], by_taste, searched)
         keys = [np.sort(heap.heaps, axis=1)[:, ::-1] for heap in heaps.values()]
         scores = [np.where(each != EMPTY, items_and_scores(each)[1], np.inf) for each in keys[:2]]
         above_last = np.zeros((len(audience), sum(sizes)), np.float32)

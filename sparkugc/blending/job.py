@@ -38,8 +38,8 @@ class Ingredients:
     half_life: float | None
 
 
-def graph_parts(dataset: Dataset) -> int:
-    return ceil((dataset.pair_count + 4 * dataset.item_count) / EDGES_PER_TASK)
+def graph_parts(pairs: int, items: int) -> int:
+    return ceil((pairs + 4 * items) / EDGES_PER_TASK)
 
 
 def fans(dataset: Dataset) -> DataFrame:
@@ -96,7 +96,7 @@ def learn_network(
 
 def _graph(dataset: Dataset, given: Ingredients) -> Graph:
     sizes = dataset.user_count, dataset.item_count, dataset.pair_count
-    return Graph(graph_parts(dataset), *sizes, given.width, given.half_life)
+    return Graph(graph_parts(dataset.pair_count, dataset.item_count), *sizes, given.width, given.half_life)
 
 
 def _indexed(dataset: Dataset, graph: Graph, start: DataFrame) -> DataFrame:

@@ -51,9 +51,10 @@ def hadoop_path(spark: SparkSession, path: str) -> tuple[Any, Any]:
     return file_system, file_system.makeQualified(location)
 
 
-def first_data_file(spark: SparkSession, pattern: str) -> str | None:
+def first_data_file(spark: SparkSession, pattern: str, names: str) -> str | None:
     """One of the files that Spark would read, without listing them all."""
     file_system, place = hadoop_path(spark, pattern)
+    is_named = hadoop_classes(spark).fs.GlobFilter(names)
 
     def search(found: Any) -> Iterator[str]:
         for status in found or ():
@@ -62,7 +63,7 @@ def first_data_file(spark: SparkSession, pattern: str) -> str | None:
                 continue
             if status.isDirectory():
                 yield from search(file_system.listStatus(status.getPath()))
-            elif status.getLen():
+            elif status.getLen() and is_named.accept(status.getPath()):
                 yield status.getPath().toString()
 
     return next(search(file_system.globStatus(place)), None)

@@ -6,9 +6,10 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
+from subprocess import TimeoutExpired
 from typing import Any, TypeVar
 
 import psutil
@@ -25,10 +26,13 @@ ATTEMPTS = 3
 JVM_SHARE_OF_MEMORY = 0.4
 # Touching fresh memory is a large part of a short job: the JVM and malloc are told to reuse theirs.
 JVM_OPTIONS = (
-    "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTransparentHugePages -XX:MaxNewSize=768m "
+    "-XX:+IgnoreUnrecognizedVMOptions -XX:+UseParallelGC -XX:+UseTransparentHugePages "
     # Without these, loading Spark's classes sets off full collections.
-    "-XX:MetaspaceSize=512m -XX:InitialRAMPercentage=10"
+    "-XX:MetaspaceSize=512m -XX:InitialRAMPercentage=25 "
+    # Arrow would check the bounds of each value twice.
+    "-Darrow.enable_unsafe_memory_access=true"
 )
+MOST_YOUNG_MB = 768
 KEPT_BY_MALLOC = str(2**30)
 TUNING = {
     # Rounds, splits and trials repeat the same queries, which then need no compiling.
@@ -56,7 +60,7 @@ def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | Non
             given = dict(SparkConf().getAll())
         elif os.environ.get("JAVA_HOME") or shutil.which("java"):
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-            given, properties = {}, {**_embedded_properties(properties.get("spark.master", "local[*]")), **properties}
+            given, properties = {}, {**_embedded_properties(properties), **properties}
         else:
             raise SparkugcError("Spark needs Java 17 or 21. Install one, or set JAVA_HOME.")
         usual = {**TUNING, **_local_tuning({**given, **properties}.get("spark.master", "")), **(defaults or {})}
@@ -67,15 +71,17 @@ def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | Non
     return SparkSession.builder.config(map=dict(properties)).getOrCreate()
 
 
-def _embedded_properties(master: str) -> dict[str, str]:
+def _embedded_properties(given: Mapping[str, str]) -> dict[str, str]:
     logging_file = Path(__file__).with_name("log4j2.properties").as_uri()
-    memory = int(_memory_limit() * JVM_SHARE_OF_MEMORY) >> 20
+    master, memory = given.get("spark.master", "local[*]"), max(int(_memory_limit() * JVM_SHARE_OF_MEMORY) >> 20, 1024)
+    # In a heap of unknown size, a fixed young generation could leave no room for what Spark stores.
+    young = "" if "spark.driver.memory" in given else f"-XX:MaxNewSize={min(memory // 4, MOST_YOUNG_MB)}m"
     on_loopback = dict.fromkeys(("spark.driver.host", "spark.driver.bindAddress"), "127.0.0.1")
     return (on_loopback if master.startswith("local") else {}) | {
         "spark.master": master,
         "spark.app.name": "sparkugc",
-        "spark.driver.memory": f"{max(memory, 1024)}m",
-        "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} -Dlog4j2.configurationFile={logging_file}",
+        "spark.driver.memory": f"{memory}m",
+        "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} {young} -Dlog4j2.configurationFile={logging_file}",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
     }
@@ -128,6 +134,14 @@ def describe_tasks(spark: SparkSession) -> str:
     stages = [info for stage in tracker.getActiveStageIds() if (info := tracker.getStageInfo(stage))]
     done, total = sum(s.numCompletedTasks for s in stages), sum(s.numTasks for s in stages)
     return f", {done} of {total} current tasks finished" if total else ""
+
+
+def has_jvm_ended() -> bool:
+    """Of the embedded Spark."""
+    process = getattr(SparkContext._gateway, "proc", None)
+    with suppress(TimeoutExpired):
+        return process is not None and process.wait(timeout=1) is not None
+    return False
 
 
 def again_if_lost(command: Callable[[Given], None]) -> Callable[[Given], None]:

@@ -75,7 +75,11 @@ def _runs(batches: Iterable[pa.RecordBatch]) -> Iterator[tuple[tuple[int, str, i
 
 def to_arrays(table: pa.Table) -> Arrays:
     """Columns without nulls as writable arrays."""
-    columns = {name: table[name].combine_chunks() for name in table.column_names}
+    # One array of plain binary cells holds no more than 2 GB.
+    columns = {
+        name: (column.cast(pa.large_binary()) if pa.types.is_binary(column.type) else column).combine_chunks()
+        for name, column in zip(table.column_names, table.columns, strict=True)
+    }
     return {
         name: column.to_numpy(zero_copy_only=False, writable=True)
         if pa.types.is_primitive(column.type)

@@ -42,7 +42,11 @@ def events_of_day(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
     """user_id, item_id: the distinct pairs of one day."""
     on_day = ~_before(day, settings.timezone) & _before(day + timedelta(days=1), settings.timezone)
     with sql_settings(cluster.spark, reading_settings(settings)):
-        return cluster.keep(inputs.events.where(on_day & (F.col("weight") > 0)).select("user_id", "item_id").distinct())
+        return cluster.keep(
+            inputs.events.where(on_day & (F.col("weight") > 0) & F.col("bad_row").isNull())
+            .select("user_id", "item_id")
+            .distinct()
+        )
 
 
 def has_events_before(cluster: Cluster, inputs: Inputs, settings: Settings, day: date) -> bool:
@@ -61,9 +65,13 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
     check_times_are_there(inputs, settings)
     cut = _micros(day, settings.timezone)
     with sql_settings(cluster.spark, reading_settings(settings)):
-        rules = keep_rules(cluster, inputs.rules)
+        rules, preferences = keep_rules(cluster, inputs.rules), inputs.preferences and cluster.keep(inputs.preferences)
         with explained("input.interactions"):
-            grouped = cluster.keep(_group_events(inputs, cut, settings.train.window_days, sampled(settings, "user_id")))
+            grouped = cluster.keep(
+                _group_events(
+                    inputs, cut, settings.train.window_days, sampled(settings, "user_id", "item_id", "time", "bad_row")
+                )
+            )
         counts, dropped, id_bytes = check_events(grouped, start_of(day, settings.timezone), settings)
         cluster.broadcast_rows = settings.broadcast_rows // max(ceil(id_bytes / ID_BYTES_OF_A_ROW), 1)
         raw_pairs = rules.without("excluded_users", grouped.where(F.col("fate") == "kept"))
@@ -93,10 +101,11 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
 
     is_own = F.lit(not settings.train.own_items) & (F.col("user") == F.col("creator"))
     counted = ~is_own & (F.col("events") > 0)
+    is_weighted = settings.input.interactions.kind
     found = indexed.agg(
         F.count_if(counted).alias("pairs"),
         F.count_if(F.col("events") == 0).alias("hidden"),
-        F.avg(F.when(counted, F.col("weight").cast("decimal(18,9)"))).alias("weight"),
+        (F.avg(F.when(counted, F.col("weight").cast("decimal(18,9)"))) if is_weighted else F.lit(1)).alias("weight"),
         F.min("latest").alias("latest"),
         F.max(F.when(counted, F.col("age"))).alias("earliest"),
         (counts["events"] - F.sum("rows")).alias("excluded_user"),
@@ -108,7 +117,7 @@ def build_dataset(cluster: Cluster, inputs: Inputs, settings: Settings, day: dat
         raise nothing_to_learn(dropped)
     if timed := inputs.events_have_times:
         check_span(*(cut / 10**6 - age * SECONDS_A_DAY for age in (found.earliest, found.latest)))
-    users = _with_preferences(users, inputs)
+    users = _with_preferences(users, preferences)
     readers, reader_limit = rules.readers(users, user_count, indexed, items, settings)
     pairs = indexed.where(counted).drop("rows", "latest")
     return Dataset(
@@ -156,10 +165,10 @@ def _accounts(pairs: DataFrame, items: DataFrame) -> DataFrame:
     )
 
 
-def _with_preferences(users: DataFrame, inputs: Inputs) -> DataFrame:
-    if inputs.preferences is None:
+def _with_preferences(users: DataFrame, preferences: DataFrame | None) -> DataFrame:
+    if preferences is None:
         return users.withColumn("smoothing", F.lit(None).cast("double"))
-    preferences = inputs.preferences.withColumnRenamed("user_id", "as_text")
+    preferences = preferences.withColumnRenamed("user_id", "as_text")
     return (
         users.withColumn("as_text", F.col("user_id").cast("string"))
         .join(preferences, "as_text", "left")

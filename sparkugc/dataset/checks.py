@@ -147,9 +147,14 @@ def check_creators(accounts: DataFrame, summary: Row) -> None:
         f"input.items: only {summary.both:,} of {summary.creators:,} creators are also consumers. Creators have ids "
         f"such as {creator!r}, and consumers such as {user!r}. Both must be spelt alike: check input.items.creator."
     )
-    if any(re.fullmatch(r"-?\d+\.0", str(example)) for example in (creator, user)):
+    if is_spelt_as_float(creator) != is_spelt_as_float(user):
         raise InputError(f"{message} Export the ids as integers, not as floats.")
     log.warning(message)
+
+
+def is_spelt_as_float(example: Any) -> bool:
+    """pandas writes 17.0 for 17 as soon as one id is missing."""
+    return bool(re.fullmatch(r"-?\d+\.0", str(example)))
 
 
 def _report_faults(setting: str, faults: Mapping[str, tuple[int, int]], example_of: Callable[[str], Any]) -> None:

@@ -70,10 +70,10 @@ class Dataset:
     def digest(self) -> list[str]:
         """Differs whenever the log, as the run sees it, does."""
         hashes = (
-            frame.select(F.xxhash64(F.lit(name), *frame.columns).cast("decimal(30,0)").alias("row"))
-            for name, frame in self._frames().items()
+            frame.select(F.xxhash64(F.lit(name), *frame.columns).alias("row")) for name, frame in self._frames().items()
         )
-        total = reduce(DataFrame.union, hashes).agg(F.sum("row")).collect()[0][0]
+        # No table repeats a row, so none cancels another.
+        total = reduce(DataFrame.union, hashes).agg(F.bit_xor("row")).collect()[0][0]
         return [str(total), *(frame.schema.simpleString() for frame in self._frames().values())]
 
     def moved_to(self, cluster: Cluster) -> "Dataset":

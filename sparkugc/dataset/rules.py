@@ -10,6 +10,7 @@ from pyspark.sql import functions as F
 from sparkugc.cluster.exchange import Cluster
 from sparkugc.cluster.numbering import number_rows
 from sparkugc.config.schema import Recommend, Settings
+from sparkugc.dataset.checks import is_spelt_as_float
 from sparkugc.dataset.splits import sampled
 from sparkugc.errors import InputError
 from sparkugc.lake.faults import explained
@@ -67,15 +68,16 @@ class Rules:
 
     def report_unmatched(self, events: DataFrame, catalogue: DataFrame) -> None:
         """A ban in another spelling would do nothing, unseen."""
-        for rule, table in self.tables.items():
-            column = table.columns[0]
-            known = events.select("user_id").union(catalogue.select("creator_id")) if column == "user_id" else catalogue
+        people = events.select("user_id").union(catalogue.select("creator_id"))
+        for rule, column in ((rule, column) for rule, table in self.tables.items() for column in table.columns):
+            table, known = self.tables[rule], catalogue if column == "item_id" else people.toDF(column)
             named = self.cluster.lookup(table.select(column), self.sizes[rule])
             if self.sizes[rule] and not known.join(named, column, "left_semi").head():
                 theirs, ours = (frame.select(column).dropna().limit(1).collect()[0][0] for frame in (table, known))
-                log.warning(
-                    f"input.{rule} names no known {column}. Its ids are like {theirs!r}, the log's like {ours!r}."
-                )
+                fault = f"input.{rule} names no known {column}. Its ids are like {theirs!r}, the log's like {ours!r}."
+                if is_spelt_as_float(theirs) != is_spelt_as_float(ours):
+                    raise InputError(f"{fault} Export the ids as integers, not as floats.")
+                log.warning(fault)
 
     def _joined(self, rule: str, frame: DataFrame, column: str | None, how: str) -> DataFrame:
         if rule not in self.tables:

@@ -24,10 +24,14 @@ def hashed_sample(share: float, seed: int, *keys: str) -> Column:
     return lot(seed, *keys) < share
 
 
-def sampled(settings: Settings, user_id: str) -> Column:
-    """Whether the user is in the sample. By the id's text, so that its type does not matter."""
+def sampled(settings: Settings, user_id: str, *if_null: str) -> Column:
+    """Whether the user is in the sample. By the id's text, so that its type does not matter.
+
+    Rows without a user go by the other columns, so that the sample has its share of them.
+    """
     share = settings.input.interactions.sample_users
-    return lot(settings.seed, F.col(user_id).cast("string"), salt="sample") < share if share < 1 else F.lit(True)
+    key = F.coalesce(F.col(user_id).cast("string"), F.concat_ws(" ", *if_null))
+    return lot(settings.seed, key, salt="sample") < share if share < 1 else F.lit(True)
 
 
 def lot(seed: int, *keys: str | Column, salt: str | None = None) -> Column:

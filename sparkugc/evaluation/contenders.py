@@ -72,7 +72,7 @@ def prepare(split: Split, entrants: list[Contender]) -> None:
     for contender in entrants:
         recommender = recommender_for(contender.settings.model.name)
         for feature in recommender.features_used(contender.settings):
-            split.features.table(feature, recommender.counting(contender.settings, split.features.dataset))
+            split.features.table(feature, recommender.counting(contender.settings, split.features.dataset.item_count))
 
 
 def side_by_side(split: Split, settings: Settings) -> int:

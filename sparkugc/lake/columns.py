@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
@@ -146,9 +148,10 @@ def _refuse_doubtful_nanoseconds(frame: DataFrame, column: Column, setting: str)
 
 def _from_epoch(number: Column) -> Column:
     size = F.abs(number)
-    # 20210314 is more likely a date than a second of August 1970, so it needs a time_format.
+    # 20210314 is more likely a date than a second of August 1970, so it needs a time_format. So with its minutes.
+    are_dates = (size.between(19000101 * scale, 21010000 * scale) for scale in (1, 10**4, 10**6))
     return (
-        F.when(size.between(19000101, 21001231) | ~(size < 9e18), None)
+        F.when(reduce(or_, are_dates) | ~(size < 9e18), None)
         .when(size < SECONDS_BELOW, F.floor(number.cast("decimal(28,6)") * 10**6))
         .when(size < MILLISECONDS_BELOW, number.cast("long") * 1000)
         .when(size < MICROSECONDS_BELOW, number.cast("long"))

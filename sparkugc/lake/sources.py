@@ -1,5 +1,6 @@
 """Opening an input: a path, a catalog table or a query."""
 
+import re
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
@@ -36,10 +37,12 @@ def open_source(spark: SparkSession, source: Source, setting: str, keys: list[st
 
 def _read_path(spark: SparkSession, source: Source, setting: str, keys: list[str]) -> DataFrame:
     path = str(source.path)
-    file = first_data_file(spark, path)
+    options = {name.lower(): value for name, value in source.options.items()}
+    file = first_data_file(spark, path, str(options.get("pathglobfilter", "*")))
     file_format = source.format or _format_of(spark, path, file or path, setting)
     if file_format == "csv":
-        return read_csv(spark, path, source.options, setting, keys)
+        below = (file or "").removeprefix("" if "basepath" in options else hadoop_path(spark, path)[1].toString())
+        return read_csv(spark, path, source.options, setting, keys, re.findall(r"/([^/=]+)=[^/]*(?=/)", below))
     if file_format == "json":
         return read_json(spark, path, source.options, setting)
     frame = spark.read.format(file_format).options(**source.options).load(path)

@@ -1,13 +1,14 @@
 """CSV and JSON lines through Spark's readers, with the rows that those would misread marked or refused."""
 
 import csv
+import re
 from collections.abc import Mapping
-from contextlib import suppress
+from dataclasses import dataclass
 from functools import reduce
-from operator import and_
+from operator import add, and_, or_
 from typing import Any
 
-from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType, StructField, StructType
 
@@ -26,61 +27,86 @@ CSV_OPTIONS = {
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 20
 BYTE_ORDER_MARK = "\ufeff"
+END = "(end of row)"
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a CSV file begins."""
+
+    separator: str
+    titles: list[list[str]]  # the rows above the header
+    header: list[str] | None
+    rows: list[list[str]]
 
 
 def read_json(spark: SparkSession, path: str, options: Mapping[str, Any], setting: str) -> DataFrame:
     frame = spark.read.options(columnNameOfCorruptRecord=MALFORMED).options(**options).json(path)
     if frame.columns == [MALFORMED]:
         raise InputError(
-            f"{setting}.path does not hold one JSON object on each line, in UTF-8. For one array over many lines, "
-            f"set {setting}.options = {{ multiLine = true }}; for another encoding, also its `encoding`."
+            f"{setting}.path does not hold one JSON object on each line, in UTF-8. For one array over many lines, set "
+            "options = { multiLine = true }. Save lines in another encoding as UTF-8."
         )
     return frame.withColumn(MALFORMED, example(F.col(MALFORMED))) if MALFORMED in frame.columns else frame
 
 
-def read_csv(spark: SparkSession, path: str, given: Mapping[str, Any], setting: str, keys: list[str]) -> DataFrame:
-    """The header is the first line that names one of the columns `keys`. Another may be in the folders' names."""
+def read_csv(
+    spark: SparkSession, path: str, given: Mapping[str, Any], setting: str, keys: list[str], partitions: list[str]
+) -> DataFrame:
+    """The header is the first line that names one of the columns `keys`. Another may be among the `partitions`."""
     options = CSV_OPTIONS | {name.lower(): value for name, value in given.items()}
-    if "delimiter" in options:
-        options["sep"] = options.pop("delimiter")
-    if str(options.pop("header", True)).lower() == "false":
-        frame = spark.read.options(**options).csv(path)
-    else:
-        options["sep"], titles, names = _find_header(_first_lines(spark, path, options), options, setting, keys)
-        frame = _below_header(spark, path, options, titles, names, setting, keys)
+    separator = options.pop("delimiter", None) or options.pop("sep", None)
+    has_header = str(options.pop("header", True)).lower() != "false"
+    separators = [str(separator).replace("\\t", "\t")] if separator else list(SEPARATORS)
+    head = _head(_first_lines(spark, path, options, setting), separators, keys if has_header else None, setting)
+
+    plain = [plain_name(name) for name in head.header or [""] * len(head.rows[0])]
+    for key in keys:
+        if plain.count(plain_name(key)) > 1:
+            raise InputError(f"{setting}: the header has two columns called {key!r}. Keep one.")
+    # Spark would take a partition's column out of the schema, and shift the file's other columns.
+    taken = ["", *map(plain_name, partitions)]
+    names = [f"_c{at}" if name in taken + plain[:at] else (head.header or plain)[at] for at, name in enumerate(plain)]
+    options["sep"] = head.separator
+    frame = _checked(
+        spark.read.options(**options).schema(_texts([*names, MALFORMED])).csv(path), names, head, options, setting
+    )
     if "encoding" in options or "charset" in options:
         return frame
     return frame.select(*(quoted(name).alias(name, metadata={ASSUMED_UTF8: True}) for name in frame.columns))
 
 
-def _first_lines(spark: SparkSession, path: str, options: Mapping[str, Any]) -> list[str]:
+def _first_lines(spark: SparkSession, path: str, options: Mapping[str, Any], setting: str) -> list[str]:
     """Through Spark, which knows the file system, the compression and the encoding."""
-    whole_lines = {**options, "sep": "\x1f", "quote": "", "ignoreleadingwhitespace": "false"}
-    rows = spark.read.options(**whole_lines).schema("line string").csv(path).head(HEADER_WITHIN)
-    return [row[0].lstrip(BYTE_ORDER_MARK) for row in rows if row[0]]
-
-
-def _find_header(
-    lines: list[str], options: Mapping[str, Any], setting: str, keys: list[str]
-) -> tuple[str, list[list[str]], list[str]]:
-    """The separator, the rows above the header, and the header."""
+    whole_lines = {**options, "sep": "\x1f", "quote": ""}
+    whole_lines |= dict.fromkeys(("ignoreleadingwhitespace", "ignoretrailingwhitespace"), "false")
+    rows = spark.read.options(**whole_lines).schema("`whole line` string").csv(path).head(HEADER_WITHIN)
+    lines = [row[0].lstrip(BYTE_ORDER_MARK)[: csv.field_size_limit()].replace("\r", "") for row in rows if row[0]]
     if not lines:
         raise InputError(f"{setting} is empty: it has not even a header. Check its path.")
     if "\0" in "".join(lines[:2]) or lines[0].startswith(2 * UNDECODED):
         raise InputError(f'{setting}.path is not UTF-8. Name its encoding, as in options = {{ encoding = "UTF-16" }}.')
+    return lines
+
+
+def _head(lines: list[str], separators: list[str], keys: list[str] | None, setting: str) -> Head:
+    """The separator is the one under which a line names the most `keys`; without a header, gives the most fields."""
 
     def cells(line: str, separator: str) -> list[str]:
         if len(separator) > 1:
             return line.split(separator)
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+        return next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
 
-    for number, line in enumerate(lines):
-        separator = str(options.get("sep", ",")).replace("\\t", "\t")
-        with suppress(csv.Error):
-            separator = separator if "sep" in options else csv.Sniffer().sniff(line, SEPARATORS).delimiter
-        with suppress(csv.Error):
-            if set(map(plain_name, keys)) & set(map(plain_name, cells(line, separator))):
-                return separator, [cells(title, separator) for title in lines[:number]], cells(line, separator)
+    parsed = {separator: [cells(line, separator) for line in lines] for separator in separators}
+    if keys is None:
+        separator = max(parsed, key=lambda each: min(map(len, parsed[each])))
+        return Head(separator, [], None, parsed[separator])
+    wanted = set(map(plain_name, keys))
+    for number in range(len(lines)):
+        named = {each: len(wanted.intersection(map(plain_name, rows[number]))) for each, rows in parsed.items()}
+        if named[separator := max(named, key=named.__getitem__)]:
+            rows = parsed[separator]
+            return Head(separator, rows[:number], rows[number], rows[number + 1 :])
     raise InputError(
         f"{setting}: no header names the column {' or '.join(map(repr, keys))}. The file begins {lines[0][:200]!r}.\n"
         f'Name its columns in [{setting}], or its separator in options = {{ sep = ":" }}. '
@@ -88,44 +114,53 @@ def _find_header(
     )
 
 
-def _below_header(
-    spark: SparkSession, path: str, options: Mapping[str, Any], titles: list[list[str]], header: list[str],
-    setting: str, keys: list[str],
-) -> DataFrame:  # fmt: skip
-    plain = [plain_name(name) for name in header]
-    for key in keys:
-        if plain.count(plain_name(key)) > 1:
-            raise InputError(f"{setting}: the header has two columns called {key!r}. Keep one.")
-    names = [name if plain[at] and plain[at] not in plain[:at] else f"_c{at}" for at, name in enumerate(header)]
-    frame = spark.read.options(**options).schema(_texts([*names, MALFORMED])).csv(path)
-    cells, text = [quoted(name) for name in names], F.col(MALFORMED)
-    named = [F.lower(F.btrim(cell, F.lit(f'{BYTE_ORDER_MARK}" '))) for cell in cells]
-    place = min(plain.index(key) for key in map(plain_name, keys) if key in plain)
+def _checked(frame: DataFrame, names: list[str], head: Head, options: Mapping[str, Any], setting: str) -> DataFrame:
+    """Without the rows that are no data, and with MALFORMED set only where values are in wrong columns."""
+    cells, text = [quoted(name) for name in names], F.btrim(F.col(MALFORMED), F.lit("\r\n"))
+    row, is_data = F.concat_ws(head.separator, *cells), F.coalesce(*cells, F.lit(None)).isNotNull()
+    if head.titles:
+        titles = ["".join(cell.strip() for cell in title[: len(names)]) for title in head.titles]
+        is_data &= ~F.btrim(F.concat_ws("", *cells), F.lit(BYTE_ORDER_MARK)).isin(titles)
+    if head.header:
+        # Each file of a folder has a header, and so has each part of a file that was joined from several.
+        plain = [plain_name(name) for name in head.header]
+        named = [F.lower(F.btrim(cell, F.lit(f'{BYTE_ORDER_MARK}" '))) for cell in cells]
+        is_header = reduce(and_, (cell.eqNullSafe(name) for cell, name in zip(named, plain, strict=True) if name))
+        out_of_place = reduce(
+            add,
+            (
+                F.when(cell.isin(plain) & (cell != name), 1).otherwise(0)
+                for cell, name in zip(named, plain, strict=True)
+            ),
+        )
+        differs = f"{setting}: the files' headers differ. One is {{}}. Give all the same."
+        is_data &= refusing(~is_header, out_of_place > 1, differs, row)
+    unclosed = f"{setting}: a quote is never closed in the row {{}}. Mend it."
+    frame = frame.where(refusing(is_data, _swallows_rows(cells, text, head.separator), unclosed, row))
 
-    # Each file of a folder has a header, and so has each part of a file that was joined from several.
-    is_header = reduce(and_, (cell.eqNullSafe(name) for cell, name in zip(named, plain, strict=True) if name))
-    is_blank = F.coalesce(*cells, F.lit(None)).isNull()
-    is_title = F.btrim(F.concat_ws("", *cells), F.lit(BYTE_ORDER_MARK)).isin(
-        ["".join(cell.strip() for cell in title[: len(names)]) for title in titles]
-    )
-    frame = frame.where(~(is_header | is_blank | is_title if titles else is_header | is_blank))
-
-    in_another_order = named[place].isin(plain) & F.array_contains(
-        F.array(*named[:place], *named[place + 1 :], F.lit("")), plain[place]
-    )
-    swallows_rows = text.isNotNull() & F.btrim(text, F.lit("\r\n")).contains("\n") & cells[-1].isNull()
-    for cell in cells[place], cells[-1]:
-        swallows_rows |= cell.contains("\n") & cell.contains(options["sep"]) & cell.endswith("\n")
-    row = F.concat_ws(options["sep"], *cells)
-    checked = refusing(
-        cells[place], in_another_order, f"{setting}: the files' headers differ. One is {{}}. Give all the same.", row
-    )
-    checked = refusing(checked, swallows_rows, f"{setting}: a quote is never closed in the row {{}}. Mend it.", row)
     # A short row only lacks values. In a long one, such as with a bare comma in a title, they are in wrong columns.
-    wider = _texts([f"c{at}" for at in range(len(names) + 1)]).simpleString()
+    spare = int(all(len(each) > len(names) and not each[-1].strip() for each in head.rows))
+    wider = _texts([f"c{at}" for at in range(len(names) + spare + 1)]).simpleString()
     parsing = {name: str(value) for name, value in options.items() if name in ("sep", "quote", "escape")}
-    is_long = F.trim(F.from_csv(F.btrim(text, F.lit("\r\n")), wider, parsing)[f"c{len(names)}"]) != ""
-    return frame.withColumns({names[place]: checked, MALFORMED: F.when(text.isNotNull() & is_long, example(text))})
+    # Marking the row's end makes an empty last field count.
+    fields = F.from_csv(F.concat(text, F.lit(f"{head.separator}{END}")), wider, parsing)
+    ends = F.array(*(fields[f"c{at}"].eqNullSafe(END) for at in range(len(names) + spare + 1)))
+    is_long = ~F.array_contains(ends, True)
+    if spare:
+        is_long |= ~F.coalesce(F.trim(fields[f"c{len(names)}"]), F.lit("")).isin("", END)
+    return frame.withColumn(MALFORMED, F.when(text.isNotNull() & is_long, example(text)))
+
+
+def _swallows_rows(cells: list[Column], text: Column, separator: str) -> Column:
+    """A quote that is never closed leaves a short row of several lines, or a cell whose later lines are records.
+
+    Prose has a space after its commas, and a record none.
+    """
+    field = f"(?:(?!{re.escape(separator)})[^\\n])*+"
+    record = field + f"{re.escape(separator)}(?! ){field}" * (len(cells) - 1)
+    only_records = f"\\A[^\\n]*+(?:\\n(?=[^\\r\\n]){record})++\\s*\\z"
+    is_short = text.contains("\n") & cells[-1].isNull()
+    return reduce(or_, (cell.contains("\n") & cell.rlike(only_records) for cell in cells), is_short)
 
 
 def _texts(names: list[str]) -> StructType:

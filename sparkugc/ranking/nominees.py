@@ -23,7 +23,7 @@ Nominator: TypeAlias = Callable[[Array, int], tuple[Array, Array]]
 MOST_CONSUMED = 2048
 # A cap on creators turns many nominees away.
 TIMES_UNDER_A_CAP = 3
-NOMINEES_AT_ONCE, SCORES_ON_DEVICE = 2**22, 2**28
+NOMINEES_AT_ONCE, SCORES_ON_DEVICE = 2**22, 2**26
 # So that the bound is mostly below the list's last score, even after own and blocked items.
 SPARE_ON_DEVICE = 16
 

@@ -25,18 +25,16 @@ TRIED_USERS, MOST_TRIED_HISTORY = 400, 500
 PROMISED_RECALL = 0.95
 
 
-def is_approximate(dataset: Dataset, settings: Settings) -> bool:
-    if settings.recommend.retrieval != "auto":
-        return settings.recommend.retrieval == "approximate"
-    return (
-        dataset.reader_limit * dataset.item_count > MOST_EXACT_PAIRS
-        and dataset.readers.count() * dataset.items.where("shown").count() > MOST_EXACT_PAIRS
-    )
+def is_approximate(readers: int, items: int, settings: Settings) -> bool:
+    chosen = settings.recommend.retrieval
+    return readers * items > MOST_EXACT_PAIRS if chosen == "auto" else chosen == "approximate"
 
 
 def with_indexes(dataset: Dataset, ranker: Ranker, settings: Settings, progress: Progress) -> Ranker:
     """A model without vectors has nothing to index."""
-    if "vector" not in ranker.items.columns or not is_approximate(dataset, settings):
+    if "vector" not in ranker.items.columns or not is_approximate(dataset.reader_limit, dataset.item_count, settings):
+        return ranker
+    if not is_approximate(dataset.readers.count(), dataset.items.where("shown").count(), settings):
         return ranker
     if (trial := _trial(dataset, ranker, settings)) is None:
         return ranker

@@ -8,7 +8,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.dataset.dataset import Dataset
 from sparkugc.features.cooccurrence import Cooccurrence
 from sparkugc.features.shared import Features
 from sparkugc.ranking.factor_scan import FactorScorer
@@ -33,7 +32,7 @@ class Recommender(ABC):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity"]
 
-    def counting(self, settings: Settings, dataset: Dataset) -> NaiveBayes:
+    def counting(self, settings: Settings, items: int) -> NaiveBayes:
         """The settings under which co-occurrence is counted for this model."""
         return settings.naive_bayes
 

@@ -37,12 +37,12 @@ class BlendRecommender(Recommender):
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity", *USER_TABLES, "cooccurrence"]
 
-    def counting(self, settings: Settings, dataset: Dataset) -> NaiveBayes:
+    def counting(self, settings: Settings, items: int) -> NaiveBayes:
         """On a large catalogue the usual neighbours would cost more than the rest of the blend together."""
         given = settings.naive_bayes
         if given.neighbours != NaiveBayes().neighbours:
             return given
-        affordable = max(MOST_NEIGHBOURS // dataset.item_count, FEWEST_NEIGHBOURS_EACH)
+        affordable = max(MOST_NEIGHBOURS // items, FEWEST_NEIGHBOURS_EACH)
         return given.model_copy(update={"neighbours": min(given.neighbours, affordable)})
 
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
@@ -103,7 +103,8 @@ class BlendRecommender(Recommender):
                 return given.ranker.extra(layout) + todays_signals(dataset, given, layout)
 
         scorer = BlendScorer(given.sources, Network.from_json(fitted.figures["network"]))
-        return replace(given.ranker, scorer=scorer, extra=extra, blocks_divisible_by=graph_parts(dataset))
+        parts = graph_parts(dataset.pair_count, dataset.item_count)
+        return replace(given.ranker, scorer=scorer, extra=extra, blocks_divisible_by=parts)
 
     def _ingredients(
         self, fitted: Fitted, features: Features, settings: Settings, past: Dataset | None = None
@@ -159,7 +160,7 @@ def _learn(
 
 
 def _parts(factors: Fitted, features: Features, settings: Settings) -> Fitted:
-    counting = BlendRecommender().counting(settings, features.dataset)
+    counting = BlendRecommender().counting(settings, features.dataset.item_count)
     counts = NAIVE_BAYES.fit(features, settings.model_copy(update={"naive_bayes": counting}))
     tables = factors.tables | counts.tables | {name: getattr(features, name) for name in USER_TABLES}
     mean_coverage = features.coverage.agg(F.avg(F.col("coverage").cast("decimal(18,9)"))).collect()[0][0]

@@ -33,7 +33,7 @@ from sparkugc.training.plan import STATE_TABLES, Plan
 from sparkugc.training.rounds import Course, Training
 from sparkugc.training.shard import NO_USER, build_shard
 
-SMALLEST_PARTITION, LARGEST_PARTITION = 500_000, 10_000_000
+SMALLEST_PARTITION, LARGEST_PARTITION = 800_000, 10_000_000
 SCHEMA = table_schema(role="int", index="int", vector="vector", bias="float")
 STATE_SCHEMA = table_schema(index="int", state="vector")
 

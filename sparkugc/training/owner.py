@@ -106,7 +106,7 @@ def _hand_out(
     plan: Plan, part: int, state: dict[str, Tensor], touches: dict[Side, Array], requests: list[Block]
 ) -> Iterator[Block]:
     outgoing: dict[str, tuple[Side, Array]] = {
-        f"{side}.touches": (side, touches[side].T.astype(np.float32)) for side in ("consumer", "item")
+        f"{side}.touches": (side, touches[side].T.astype(np.float32)) for side in ("consumer", "creator", "item")
     }
     for name, table in plan.model.tables().items():
         outgoing[name] = table.side, for_transport(state[name])

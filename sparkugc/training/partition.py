@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from sparkugc.numeric.blocks import Arrays, Block, of_kind
+from sparkugc.models.factors import Side
+from sparkugc.numeric.blocks import Array, Arrays, Block, of_kind
 from sparkugc.numeric.devices import choose_device
 from sparkugc.numeric.sparse import expand
 from sparkugc.training.learner import Learner
@@ -46,4 +48,19 @@ def train_partition(
     report |= {"loss": np.array(loss.item()), "positives": np.array(positives)}
     report["loss_at_chance"] = np.array(positives * AT_CHANCE[plan.loss])
     yield Block(part, "report", part, report)
-    yield from held.send_back(part, learner.memories)
+    yield from held.send_back(part, learner.memories, _strides(held, item[used], with_held_out))
+
+
+def _strides(held: HeldRows, item: Array, with_held_out: bool) -> dict[Side, Tensor]:
+    """Under Adagrad a row moves with the root of its touches. So the mean of k copies falls short of one
+    partition's row by the root of k, which each copy makes up for."""
+    if held.plan.partitions == 1 or held.plan.optimizer != "adagrad":
+        return {}
+    strides: dict[Side, Tensor] = {}
+    touched: dict[Side, Array] = {"item": item, "creator": held.item_creator[item]}
+    for side, rows in touched.items():
+        everywhere = held.assemble(f"{side}.touches", side)[:, int(with_held_out)]
+        here = torch.from_numpy(np.bincount(rows, minlength=len(everywhere)))
+        copies = (everywhere / here.clamp(min=1)).clamp(1, held.plan.partitions)
+        strides[side] = copies.sqrt()[:, None]
+    return strides

@@ -117,7 +117,7 @@ class Training(Generic[Blocks]):
         exchange = self.exchange
         if plan.loss == "softmax":
             # Averaging settles noise too, so more partitions need less decay.
-            plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.75))
+            plan = replace(plan, learning_rate=plan.learning_rate * DECAY ** (epoch / plan.partitions**0.4))
         train = Deferred("training.partition.train_partition", (plan, epoch, with_held_out, validating))
         # The bridge keeps the full learning rate, since the decay depends on the partitions.
         merge = Deferred("training.owner.merge_rows", (self.plan, with_held_out, hand_to))

@@ -39,12 +39,17 @@ class HeldRows:
             add_to(whole, places, torch.from_numpy(block[label]).float())
         return whole
 
-    def send_back(self, part: int, memories: Mapping[str, Tensor]) -> Iterator[Block]:
+    def send_back(self, part: int, memories: Mapping[str, Tensor], strides: Mapping[Side, Tensor]) -> Iterator[Block]:
+        """On the sides in `strides`, each row's change since it arrived is multiplied by its stride."""
         for owner in range(self.plan.partitions):
             arrays = {}
             for name, table in self.tables.items():
                 places = self._places[table.side][owner].to(self.device)
-                arrays[name] = for_transport(take(self.values[name], places))
+                rows = take(self.values[name], places)
+                if table.side in strides:
+                    arrived = self.tensor(self._received[owner][name]).float()
+                    rows = arrived.lerp_(rows, take(strides[table.side].to(self.device), places))
+                arrays[name] = for_transport(rows)
                 arrays[f"{name}.memory"] = take(memories[name], places).cpu().numpy()
             yield Block(owner, "trained", part, arrays)
 

@@ -20,19 +20,18 @@ CHEAP_PAIRS, MOST_DEARNESS = 800_000, 4
 class EarlyStopping:
     def __init__(self, plan: Plan) -> None:
         self._figure, patience = WATCHED[plan.loss]
-        # Averaging slows progress by about the root of the partitions.
-        self._patience = round(patience * max(plan.partitions / 2, 1) ** 0.5)
-        self._dearness = min(max(plan.pairs / CHEAP_PAIRS, 1) ** 2, MOST_DEARNESS) / max(plan.partitions / 2, 1) ** 0.5
+        # Averaging slows progress a little, so many partitions wait longer for less.
+        slowness = max(plan.partitions / 4, 1) ** 0.5
+        self._dearness = max(min((plan.pairs / CHEAP_PAIRS) ** 2, MOST_DEARNESS) / slowness, 1)
         self.is_dear = self._dearness > 2
-        if self.is_dear:
-            self._patience = -(-self._patience // 2)
+        self._patience = round(patience * slowness / (1 + self.is_dear))
         self._highest, self._last_gain = 0.0, 0
         self._at_last_gain = dict.fromkeys(LEAST_GAIN, 0.0)
 
     def prefers(self, epoch: int, figures: Mapping[str, float]) -> bool:
         """Take note of an epoch's figures, and say whether it replaces the epoch kept so far."""
         for name, gain in LEAST_GAIN.items():
-            if figures[name] > self._at_last_gain[name] * (1 + gain * max(self._dearness, 1)):
+            if figures[name] > self._at_last_gain[name] * (1 + gain * self._dearness):
                 self._last_gain, self._at_last_gain[name] = epoch, figures[name]
         self._highest = max(self._highest, figures[self._figure])
         # A dip within the noise of validation is no reason to go back to an earlier epoch.

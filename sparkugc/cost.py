@@ -1,0 +1,59 @@
+"""About how long each stage of a cold run takes. The rates are those of the machine in docs/performance.md."""
+
+from dataclasses import dataclass
+from math import ceil
+
+from sparkugc.blending.job import graph_parts
+from sparkugc.config.schema import Settings
+from sparkugc.dataset.dataset import FEWEST_PAIRS_PER_TASK
+from sparkugc.models.factors import factor_model_of
+from sparkugc.ranking.retrieval import is_approximate
+from sparkugc.recommenders import recommender_for
+from sparkugc.training.job import default_partitions
+from sparkugc.training.stopping import CHEAP_PAIRS
+
+USUAL_EPOCHS, USUAL_DEAR_EPOCHS = 13, 9
+MICRO = 1e-6
+
+
+@dataclass(frozen=True)
+class Workload:
+    users: int
+    items: int
+    pairs: int
+    readers: int
+    companions: int  # pairs of items in one user's history
+    slots: int
+
+
+def estimate_seconds(work: Workload, settings: Settings) -> dict[str, float]:
+    """By the names of `runs.stage_seconds`: a fixed cost, and core-seconds over the tasks that can share them."""
+    name, (users, items, pairs) = settings.model.name, (work.users, work.items, work.pairs)
+    slots, width = min(work.slots, 1 + pairs // FEWEST_PAIRS_PER_TASK), settings.model.dimensions / 64
+    recommender, is_blend, has_vectors = recommender_for(name), name == "blend", bool(factor_model_of(name))
+    used, fits = recommender.features_used(settings), 1 + is_blend
+    seconds = {"checkpoint": 1 + MICRO * (1.5 * pairs + 2 * items) / slots}
+    if "role_similarity" in used:
+        others = min(users, settings.similarity_users)
+        seconds["role_similarity"] = 3 + fits * MICRO * pairs * (2 + 5e-6 * others) / slots
+    neighbours = 0
+    if "cooccurrence" in used or settings.recommend.similar_items:
+        neighbours = min(work.companions // 2, (recommender.counting(settings, items).neighbours or items) * items)
+        counting = MICRO * (5 * pairs + 8 * items + 0.02 * work.companions + 0.1 * neighbours)
+        seconds["cooccurrence"] = fits * (2.5 + counting / slots)
+    if has_vectors:
+        parts = settings.train.partitions or default_partitions(pairs)
+        moved = (parts > 1) * (0.5 + MICRO * width * 7 * min(pairs, items * parts**0.6) / min(parts, work.slots))
+        epoch = moved + MICRO * width * 2.2 * pairs / parts * ceil(parts / work.slots)
+        epochs = settings.train.epochs or (USUAL_DEAR_EPOCHS if pairs > 1.5 * CHEAP_PAIRS else USUAL_EPOCHS)
+        seconds["train"] = 3 + fits * (2 + MICRO * (4 * pairs + 8 * items) / slots) + (epochs + 2 * is_blend) * epoch
+    if is_blend:
+        graph = MICRO * (4 * pairs + 16 * items) / min(graph_parts(pairs, items), slots)
+        seconds |= {"blend": 14 + 2 * graph + MICRO * neighbours / slots, "signals": 2 + 1.2 * graph}
+    scoring = 4e-4 * width * items * has_vectors
+    if has_vectors and is_approximate(work.readers, items, settings):
+        seconds["index"], scoring = 4 + MICRO * width * 30 * items / slots, 100 + scoring / 4
+    each_reader = scoring + settings.recommend.top_n * (5 if is_blend else 2.5)
+    seconds["recommend"] = 2 + MICRO * (work.readers * each_reader + 2 * pairs + 0.5 * neighbours) / slots
+    seconds["write"] = 1.5 + has_vectors + MICRO * (neighbours + 20 * width * has_vectors * (users + items)) / slots
+    return seconds
