@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pandas as pd
+import torch
 
 from benchmarks.site import DIMENSIONS, TOP_N
 from sparkugc.models.factors import Abcprec
@@ -20,6 +21,8 @@ JUDGED_USERS = 60_000
 
 def timed_fit(log, held_out_share=0, exchange=None, **settings):
     """Seconds; queries, keys and biases; and the course. sim(u) is not part of training, and is a constant here."""
+    # As in a Spark task.
+    torch.set_num_threads(1)
     held_out = np.random.default_rng(0).random(len(log.user)) < held_out_share
     sim, started = np.full(len(log.user_ids), 0.15, np.float32), time.perf_counter()
     plan = Plan(

@@ -3,18 +3,21 @@
 import time
 from math import ceil
 
+import faiss  # noqa: F401 (loaded before its threads are limited)
 import numpy as np
 import pyarrow.parquet as pq
+import torch
 from threadpoolctl import threadpool_limits
 
 from benchmarks.in_memory import item_block, top_n
 from benchmarks.processes import measure, sparkugc
 from benchmarks.site import DIMENSIONS, TOP_N
+from sparkugc.numeric.blocks import of_kind
 from sparkugc.ranking.index import Trial, index_block
 from sparkugc.ranking.job import VALUES_PER_BLOCK
 from sparkugc.ranking.retrieval import TRIED_USERS, VALUES_PER_INDEX
 
-USERS, BRUTE_FORCE_USERS = 20_000, 256
+USERS, BRUTE_FORCE_USERS = 50_000, 512
 
 
 def stored(site, table, ids, column, width=DIMENSIONS):
@@ -27,8 +30,6 @@ def stored(site, table, ids, column, width=DIMENSIONS):
 
 
 def main(site, options):
-    import faiss
-
     if not site.output("abcprec").exists():
         measure(sparkugc(site, "train", site.conf("abcprec")))
     log = site.indexed
@@ -47,6 +48,7 @@ def main(site, options):
         started = time.perf_counter()
         return work(), time.perf_counter() - started
 
+    torch.set_num_threads(1)
     with threadpool_limits(1):
         small, large = blocks_of(VALUES_PER_BLOCK), blocks_of(VALUES_PER_INDEX)
         trial = Trial(tried_queries, np.searchsorted(tried, log.user[own]), log.item[own], TOP_N, len(large))
@@ -56,13 +58,19 @@ def main(site, options):
         (exact, scanning), (found, searching) = (
             timed(lambda each=each: top_n(log, queries, each)) for each in (small, indexed)
         )
-        _, brute = timed(lambda: faiss.knn(queries[:BRUTE_FORCE_USERS], keys, TOP_N, faiss.METRIC_INNER_PRODUCT))
+        _, brute = timed(
+            lambda: [
+                torch.addmm(*map(torch.from_numpy, (biases, tile, keys.T))).topk(TOP_N)
+                for tile in np.split(queries[:BRUTE_FORCE_USERS], 8)
+            ]
+        )
     recall = np.isin(*(lists["user"].astype(np.int64) << 32 | lists["item"] for lists in (exact, found))).mean()
     each = {
         "the index": searching / len(queries),
         "the exact scan": scanning / len(queries),
-        "brute force": brute / BRUTE_FORCE_USERS,
+        "torch's product and topk": brute / BRUTE_FORCE_USERS,
     }
     print(f"{len(keys):,} items, {len(queries):,} users: recall {recall:.3f}; built in {building:.0f} s")
+    print(f"  {sum(len(block['item']) for block in of_kind(indexed, 'index')):,} items are in the index")
     for name, seconds in each.items():
         print(f"  {name}: {seconds * 1e6:,.0f} µs a user, {seconds / each['the index']:.1f} times the index's")

@@ -8,7 +8,13 @@ from llvmlite import ir
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from sparkugc.numeric.blocks import Array
+
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Rows are asked of the memory this far ahead of their use.
+AHEAD = 8
+FLOATS_IN_A_CACHE_LINE = 16
 
 
 def compiled(function: Function, **options: Any) -> Function:
@@ -31,7 +37,7 @@ def compiled_leaf(function: Function) -> Function:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def prefetch(typing_context: Any, array: Any, place: Any) -> Any:
+def _prefetch(typing_context: Any, array: Any, place: Any) -> Any:
     """In a compiled loop: start loading the entry at this place of a contiguous array."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
@@ -43,3 +49,12 @@ def prefetch(typing_context: Any, array: Any, place: Any) -> Any:
         builder.call(function, [address, *for_reading_from_any_cache])
 
     return numba.void(array, numba.intp), generate
+
+
+@compiled_unordered
+def prefetch_row(table: Array, rows: Array, place: int) -> None:
+    """For a loop over `rows` that is at this place."""
+    first, column = rows[min(place + AHEAD, len(rows) - 1)] * table.shape[1], 0
+    while column <= table.shape[1]:
+        _prefetch(table, first + column)
+        column += FLOATS_IN_A_CACHE_LINE

@@ -48,12 +48,12 @@ class FactorScorer(Scorer):
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
         queries, rows, items = audience.users["vector"], audience.personal, block.items
+        top_n = lists.heaps.shape[1]
         if "index" in block.extra:
-            rows = offer_nominees(
-                lists, rows, queries, items, from_index(Index.from_block(block.extra["index"]), items)
-            )
+            index = Index.from_block(block.extra["index"])
+            rows = offer_nominees(lists, rows, queries, items, from_index(index, items), index.share_of(top_n))
         elif uses_gpu(self.device):
-            rows = offer_nominees(lists, rows, queries, items, from_device(choose_device(self.device), items))
+            rows = offer_nominees(lists, rows, queries, items, from_device(choose_device(self.device), items), top_n)
         if len(rows):
             self._scan(lists, rows, queries, items)
 

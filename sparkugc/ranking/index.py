@@ -1,4 +1,4 @@
-"""Approximate retrieval: a FAISS inverted file over one block of items, probed as widely as its recall needs."""
+"""Approximate retrieval: a FAISS inverted file over a block's promising items, probed as widely as its recall needs."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -11,7 +11,11 @@ from sparkugc.numeric.blocks import Array, Arrays, Block, joined, message, of_ki
 from sparkugc.numeric.sparse import find
 from sparkugc.ranking.tiles import norms
 
-WANTED_RECALL = 0.97
+WANTED_RECALL, HEAD_RECALL = 0.97, 0.99
+DEVIATIONS = (2, 3, 4.5, 7)
+LISTS_IN_A_HEAD = 10
+# One block may hold this many times its even share of a list.
+UNEVEN = 1.5
 # The index holds bytes, so it nominates a few more than a list needs, which are then scored in full.
 SPARE = 1.25
 # Below this an index is no faster than the exact scan.
@@ -37,11 +41,11 @@ class Trial:
 class Index:
     """The bias is one more dimension, scaled so that the cells follow it as much as a score does."""
 
-    def __init__(self, cells: Any, items: Array, bias_weight: float) -> None:
-        self.cells, self.items, self.bias_weight = cells, items, bias_weight
+    def __init__(self, cells: Any, items: Array, bias_weight: float, blocks: int) -> None:
+        self.cells, self.items, self.bias_weight, self.blocks = cells, items, bias_weight, blocks
 
     @classmethod
-    def built(cls, items: Arrays, bias_weight: float) -> "Index":
+    def built(cls, items: Arrays, bias_weight: float, blocks: int) -> "Index":
         import faiss
 
         keys = _extended(items["vector"], (items["bias"] - items["bias"].mean()) / bias_weight)
@@ -51,13 +55,15 @@ class Index:
         cells.cp.max_points_per_centroid = TRAINED_PER_CELL
         cells.train(keys)
         cells.add(keys)
-        return cls(cells, items["item"], bias_weight)
+        return cls(cells, items["item"], bias_weight, blocks)
 
     @classmethod
     def from_block(cls, block: Block) -> "Index":
         import faiss
 
-        return cls(faiss.deserialize_index(block["cells"]), block["item"], float(block["bias_weight"]))
+        return cls(
+            faiss.deserialize_index(block["cells"]), block["item"], float(block["bias_weight"]), int(block["blocks"])
+        )
 
     def to_arrays(self) -> Arrays:
         import faiss
@@ -66,7 +72,12 @@ class Index:
             "cells": faiss.serialize_index(self.cells),
             "item": self.items,
             "bias_weight": np.array(self.bias_weight),
+            "blocks": np.array(self.blocks),
         }
+
+    def share_of(self, top_n: int) -> int:
+        """How many of a list's items this block may hold."""
+        return min(top_n, ceil(UNEVEN * top_n / self.blocks + top_n**0.5))
 
     def search(self, queries: Array, count: int) -> Array:
         """Each query's places in `items`, or -1."""
@@ -84,17 +95,17 @@ def index_block(trial: Trial, block: int, rows: Arrays) -> Iterator[Block]:
     best, scores = _exact_best(trial, items)
     found = np.ones(best.shape, bool)
     if len(candidates) >= FEWEST_ITEMS:
-        index = Index.built(items, max(float(np.median(norms(trial.queries))), 1e-3))
-        history = np.bincount(trial.consumed_row, np.isin(trial.consumed_item, items["item"]), len(best)).astype(int)
         # The blocks share each list between them.
-        share = ceil(trial.top_n / trial.blocks)
+        is_wanted = np.isfinite(scores) & (np.arange(best.shape[1]) < ceil(trial.top_n / trial.blocks))
+        is_wanted[1::2] = False
+        head = _head(trial.queries, items, best[is_wanted], max(FEWEST_ITEMS, LISTS_IN_A_HEAD * trial.top_n))
+        index = Index.built(select_rows(items, head), max(float(np.median(norms(trial.queries))), 1e-3), trial.blocks)
+        history = np.bincount(trial.consumed_row, np.isin(trial.consumed_item, index.items), len(best)).astype(int)
+        ends = np.ceil(SPARE * (index.share_of(trial.top_n) + history)).astype(int)
         while True:
-            nominees = index.search(trial.queries, trial.top_n + history.max())
-            ends = np.ceil(SPARE * (trial.top_n + history)).astype(int)
+            nominees = np.append(head, -1)[index.search(trial.queries, index.share_of(trial.top_n) + history.max())]
             found = np.array([np.isin(own, each[:end]) for own, each, end in zip(best, nominees, ends, strict=True)])
-            if (found | np.isinf(scores))[
-                ::2, :share
-            ].mean() >= WANTED_RECALL or index.cells.nprobe >= index.cells.nlist:
+            if found[is_wanted].sum() >= WANTED_RECALL * is_wanted.sum() or index.cells.nprobe >= index.cells.nlist:
                 break
             index.cells.nprobe = ceil(WIDENING * index.cells.nprobe)
         yield Block(block, "index", block, index.to_arrays())
@@ -108,6 +119,25 @@ def measure_recall(top_n: int, part: int, inbox: Iterable[Block]) -> Iterator[Bl
     found, scores = (np.take_along_axis(tried[name], best, axis=0) for name in ("found", "scores"))
     counted = found[np.isfinite(scores)]
     yield message("recall", float(counted.mean()) if len(counted) else 1.0)
+
+
+def _head(queries: Array, items: Arrays, wanted: Array, fewest: int) -> Array:
+    """The places of the items that score high for anyone. Most of a long tail is in nobody's list.
+
+    An item's promise is its mean score over the users plus a few standard deviations. The head is the
+    shortest run by any such promise that holds nearly all the `wanted` places.
+    """
+    keys, spread = items["vector"], np.atleast_2d(np.cov(queries.T))
+    spread = (spread + np.eye(len(spread)) * spread.trace() / len(spread)).astype(np.float32) / 2
+    mean, deviation = items["bias"] + keys @ queries.mean(axis=0), np.einsum("ij,ij->i", keys @ spread, keys) ** 0.5
+    heads = []
+    for times in DEVIATIONS:
+        promise = mean + times * deviation
+        least = np.sort(promise)[-min(fewest, len(promise))]
+        heads.append(
+            np.flatnonzero(promise >= np.quantile(np.append(promise[wanted], least), 1 - HEAD_RECALL).clip(max=least))
+        )
+    return min(heads, key=len)
 
 
 def _exact_best(trial: Trial, items: Arrays) -> tuple[Array, Array]:

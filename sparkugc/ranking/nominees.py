@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import numpy as np
 
 from sparkugc.numeric.blocks import Array, Arrays
-from sparkugc.numeric.compiled import compiled
+from sparkugc.numeric.compiled import compiled, prefetch_row
 from sparkugc.numeric.sparse import expand, find_unsorted
 from sparkugc.ranking.index import Index
 from sparkugc.ranking.lists import Lists, least_score, offer, score_key
@@ -28,15 +28,21 @@ NOMINEES_AT_ONCE, SCORES_ON_DEVICE = 2**22, 2**26
 SPARE_ON_DEVICE = 16
 
 
-def offer_nominees(lists: Lists, rows: Array, queries: Array, items: Arrays, nominate: Nominator) -> Array:
-    """Gives the rows that the nominees could not settle. Their lists are left as they were."""
+def offer_nominees(lists: Lists, rows: Array, queries: Array, items: Arrays, nominate: Nominator, share: int) -> Array:
+    """Gives the rows that the nominees could not settle. Their lists are left as they were.
+
+    Once a list is full, the block is taken to hold no more than `share` of a list's items.
+    """
     is_here = find_unsorted(items["item"], lists.history) >= 0
     consumed = np.bincount(expand(lists.history_starts)[is_here], minlength=len(lists.users))[rows]
     # Nominees are asked for in a few sizes, each with room for its users' consumed items.
     room = 2 ** np.ceil(np.log2(np.maximum(consumed, 8))).astype(np.int64)
+    counts = room + np.where(lists.heaps[rows, 0] >= 0, share, lists.heaps.shape[1]) * (
+        TIMES_UNDER_A_CAP if lists.cap else 1
+    )
     unsettled = [rows[room > MOST_CONSUMED]]
-    for size in np.unique(room[room <= MOST_CONSUMED]):
-        count, alike = lists.heaps.shape[1] * (TIMES_UNDER_A_CAP if lists.cap else 1) + int(size), rows[room == size]
+    for count in np.unique(counts[room <= MOST_CONSUMED]).tolist():
+        alike = rows[(counts == count) & (room <= MOST_CONSUMED)]
         for some in np.array_split(alike, -(-len(alike) * count // NOMINEES_AT_ONCE)):
             before = lists.heaps[some], lists.creators[some]
             places, bounds = nominate(queries[some], count)
@@ -78,9 +84,11 @@ def _offer_places(
     """Gives what a score must then reach to enter each list."""
     least = np.empty(len(rows))
     for line, row in enumerate(rows):
-        for place in places[line]:
+        for at, place in enumerate(places[line]):
+            prefetch_row(keys, places[line], at)
             if place >= 0:
                 key = score_key(dot(queries, row, keys, place) + biases[place], items[place])
-                offer(lists, row, key, items[place], creators[place])
+                if key > lists.heaps[row, 0]:
+                    offer(lists, row, key, items[place], creators[place])
         least[line] = least_score(lists.heaps[row])
     return least

@@ -10,11 +10,7 @@ import torch
 from torch import Tensor
 
 from sparkugc.numeric.blocks import Array
-from sparkugc.numeric.compiled import compiled_unordered, prefetch
-
-# Rows are asked of the memory this far ahead of their use.
-AHEAD = 8
-FLOATS_IN_A_CACHE_LINE = 16
+from sparkugc.numeric.compiled import compiled_unordered, prefetch_row
 
 
 def blank(rows: int, width: int) -> Tensor:
@@ -77,15 +73,6 @@ class Products(torch.autograd.Function):
 
 def as_array(tensor: Tensor) -> Array:
     return np.ascontiguousarray(tensor.detach().numpy())
-
-
-@compiled_unordered
-def prefetch_row(table: Array, rows: Array, place: int) -> None:
-    """For a loop over `rows` that is at this place."""
-    first, column = rows[min(place + AHEAD, len(rows) - 1)] * table.shape[1], 0
-    while column <= table.shape[1]:
-        prefetch(table, first + column)
-        column += FLOATS_IN_A_CACHE_LINE
 
 
 @compiled_unordered

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sparkugc.numeric.blocks import Array
-from sparkugc.numeric.compiled import compiled_unordered
-from sparkugc.training.indexing import add_to, as_array, prefetch_row, take
+from sparkugc.numeric.compiled import compiled_unordered, prefetch_row
+from sparkugc.training.indexing import add_to, as_array, take
 
 
 class Gradient(NamedTuple):
