@@ -17,6 +17,9 @@ from sparkugc.training.rows import HeldRows
 from sparkugc.training.sampling import Sampler
 from sparkugc.training.validation import validate
 
+# A longer stride than the root of this overshoots.
+MOST_COPIES = 8
+
 
 def train_partition(
     plan: Plan, epoch: int, with_held_out: bool, validating: bool, part: int, inbox: Iterable[Block]
@@ -61,6 +64,6 @@ def _strides(held: HeldRows, item: Array, with_held_out: bool) -> dict[Side, Ten
     for side, rows in touched.items():
         everywhere = held.assemble(f"{side}.touches", side)[:, int(with_held_out)]
         here = torch.from_numpy(np.bincount(rows, minlength=len(everywhere)))
-        copies = (everywhere / here.clamp(min=1)).clamp(1, held.plan.partitions)
+        copies = (everywhere / here.clamp(min=1)).clamp(1, min(held.plan.partitions, MOST_COPIES))
         strides[side] = copies.sqrt()[:, None]
     return strides

@@ -5,7 +5,7 @@ from typing import Literal
 
 from sparkugc.models.factors import FactorModel, Side
 
-COMMON_ITEMS = 8192
+COMMON_ITEMS = 2**15
 # What a later training starts from: for each table, the sides whose rows it holds.
 STATE_TABLES: dict[str, tuple[Side, ...]] = {
     "user_state": ("consumer", "creator"),

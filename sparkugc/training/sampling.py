@@ -17,7 +17,8 @@ LINE_LENGTH = 8
 PROPOSAL_POWER = 0.5
 # A user who consumed nearly everything gets a masked negative instead of an endless search.
 NEGATIVE_TRIES = 16
-# Small partitions take smaller batches, so that an epoch still has this many steps.
+# Small partitions take smaller batches, so that an epoch still has this many steps, over the root of
+# the partitions.
 FEWEST_STEPS = 80
 
 
@@ -57,7 +58,8 @@ class Sampler:
         line_length = LINE_LENGTH if self.plan.negatives > 1 else 1
         pairs, line_starts = self._lines(rng, line_length)
         lines = len(line_starts) - 1
-        steps = max(-(-len(pairs) // self.plan.batch_size), min(FEWEST_STEPS, lines // 8), 1)
+        fewest = min(round(FEWEST_STEPS / self.plan.partitions**0.5), lines // 8)
+        steps = max(-(-len(pairs) // self.plan.batch_size), fewest, 1)
         cuts = np.linspace(0, lines, min(steps, lines) + 1).astype(np.int64)
         drawn = self._draw_shared(rng, len(cuts) - 1) if self.plan.negatives > 1 else None
         for step, (first, last) in enumerate(pairwise(cuts)):
