@@ -9,10 +9,10 @@ from sparkugc.dataset.dataset import FEWEST_PAIRS_PER_TASK
 from sparkugc.models.factors import factor_model_of
 from sparkugc.ranking.retrieval import is_approximate
 from sparkugc.recommenders import recommender_for
-from sparkugc.training.job import default_partitions
-from sparkugc.training.stopping import CHEAP_PAIRS
+from sparkugc.training.job import default_partitions, default_stopping
+from sparkugc.training.plan import CHEAP_PAIRS
 
-USUAL_EPOCHS, USUAL_DEAR_EPOCHS = 13, 9
+USUAL_EPOCHS, USUAL_DEAR_EPOCHS = 15, 10
 MICRO = 1e-6
 
 
@@ -45,15 +45,16 @@ def estimate_seconds(work: Workload, settings: Settings) -> dict[str, float]:
         parts = settings.train.partitions or default_partitions(pairs)
         moved = (parts > 1) * (0.5 + MICRO * width * 7 * min(pairs, items * parts**0.6) / min(parts, work.slots))
         epoch = moved + MICRO * width * 2.2 * pairs / parts * ceil(parts / work.slots)
-        epochs = settings.train.epochs or (USUAL_DEAR_EPOCHS if pairs > 1.5 * CHEAP_PAIRS else USUAL_EPOCHS)
+        is_dear = (settings.train.stopping or default_stopping(settings)) == "thrifty" and pairs > 1.5 * CHEAP_PAIRS
+        epochs = settings.train.epochs or (USUAL_DEAR_EPOCHS if is_dear else USUAL_EPOCHS)
         seconds["train"] = 3 + fits * (2 + MICRO * (4 * pairs + 8 * items) / slots) + (epochs + 2 * is_blend) * epoch
     if is_blend:
         graph = MICRO * (4 * pairs + 16 * items) / min(graph_parts(pairs, items), slots)
         seconds |= {"blend": 14 + 2 * graph + MICRO * neighbours / slots, "signals": 2 + 1.2 * graph}
     scoring = 4e-4 * width * items * has_vectors
     if has_vectors and is_approximate(work.readers, items, settings):
-        seconds["index"], scoring = 4 + MICRO * width * 30 * items / slots, 100 + scoring / 4
-    each_reader = scoring + settings.recommend.top_n * (5 if is_blend else 2.5)
+        seconds["index"], scoring = 4 + MICRO * width * 20 * items / slots, 400 + scoring / 5
+    each_reader = scoring + settings.recommend.top_n * (8 if is_blend else 3)
     seconds["recommend"] = 2 + MICRO * (work.readers * each_reader + 2 * pairs + 0.5 * neighbours) / slots
-    seconds["write"] = 1.5 + has_vectors + MICRO * (neighbours + 20 * width * has_vectors * (users + items)) / slots
+    seconds["write"] = 1.5 + has_vectors + MICRO * (2 * neighbours + 25 * width * has_vectors * (users + items)) / slots
     return seconds

@@ -46,6 +46,8 @@ TEXTS = {
     "semicolons.csv": csv(sep=";"),
     "tabs.txt": csv(sep="\t"),
     "excel.csv": "\ufeff" + csv(lineterminator="\r\n", quoting=1) + ",,\r\n",
+    "mixed-line-ends.csv": csv(CLEAN[:1], lineterminator="\r\n") + csv(CLEAN[1:], header=False),
+    "old-mac.csv": csv(lineterminator="\r"),
     "blank-lines.csv": "\n" + csv(lineterminator="\n\n"),
     "spaces.csv": csv(sep="|", header=[" User_ID ", "ITEM_ID", " Timestamp"]).replace("|", " | "),
     "prose.tsv": csv(CLEAN.assign(**{"body, if any": "Hello, world\n"}), sep="\t"),

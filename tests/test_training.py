@@ -21,6 +21,7 @@ from sparkugc.training.plan import Plan
 from sparkugc.training.rows import HeldRows
 from sparkugc.training.sampling import Sampler
 from sparkugc.training.shard import build_shard
+from sparkugc.training.stopping import EarlyStopping
 
 # As in a Spark task. On a busy machine, threads that wait for each other make tiny steps crawl.
 torch.set_num_threads(1)
@@ -245,6 +246,18 @@ def test_training_stops_early_and_then_learns_the_held_out_pairs():
         ].mean()
 
     assert lead(factors) > lead(without) + 0.03
+
+
+@pytest.mark.parametrize(
+    ("pairs", "stopping", "last"), [(10**7, "thrifty", 5), (10**7, "patient", 10), (10**5, "thrifty", 10)]
+)
+def test_only_a_thrifty_training_on_a_large_log_stops_at_small_gains(pairs, stopping, last):
+    watch = EarlyStopping(Plan(FACTOR_MODELS["bpr"](2), 10, 10, pairs, 1, stopping=stopping))
+    for epoch in range(20):
+        watch.prefers(epoch, {"ndcg@100": 0.1 * 1.011 ** min(epoch, 8), "auc": 0.9, "validated": 20_000})
+        if watch.is_over(epoch):
+            break
+    assert epoch == last
 
 
 def test_validation_of_pure_noise_is_at_chance():

@@ -123,6 +123,7 @@ class Train(Section):
     negatives: int | None = Field(default=None, ge=1, le=8192)
     batch_size: int | None = Field(default=None, ge=1, le=2**18)
     max_epochs: Count | None = None
+    stopping: Literal["patient", "thrifty"] | None = None
 
     @field_validator(
         "partitions",
@@ -134,6 +135,7 @@ class Train(Section):
         "negatives",
         "batch_size",
         "max_epochs",
+        "stopping",
         mode="before",
     )
     @classmethod

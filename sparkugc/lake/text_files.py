@@ -58,7 +58,13 @@ def read_csv(
     separator = options.pop("delimiter", None) or options.pop("sep", None)
     has_header = str(options.pop("header", True)).lower() != "false"
     separators = [str(separator).replace("\\t", "\t")] if separator else list(SEPARATORS)
-    head = _head(_first_lines(spark, path, options, setting), separators, keys if has_header else None, setting)
+    lines = _first_lines(spark, path, {"linesep": "\n"} | options, setting)
+    if len(lines) == 1 and "\r" in lines[0]:
+        lines = lines[0].split("\r")[:HEADER_WITHIN]
+    elif str(options["ignoretrailingwhitespace"]).lower() == "true":
+        # Spark would expect the first line's ending of all. This way the CR of a CRLF is trimmed like a space.
+        options.setdefault("linesep", "\n")
+    head = _head([line.replace("\r", "") for line in lines if line], separators, keys if has_header else None, setting)
 
     plain = [plain_name(name) for name in head.header or [""] * len(head.rows[0])]
     for key in keys:
@@ -81,7 +87,8 @@ def _first_lines(spark: SparkSession, path: str, options: Mapping[str, Any], set
     whole_lines = {**options, "sep": "\x1f", "quote": ""}
     whole_lines |= dict.fromkeys(("ignoreleadingwhitespace", "ignoretrailingwhitespace"), "false")
     rows = spark.read.options(**whole_lines).schema("`whole line` string").csv(path).head(HEADER_WITHIN)
-    lines = [row[0].lstrip(BYTE_ORDER_MARK)[: csv.field_size_limit()].replace("\r", "") for row in rows if row[0]]
+    texts = ((row[0] or "").lstrip(BYTE_ORDER_MARK).rstrip("\r") for row in rows)
+    lines = [text[: csv.field_size_limit()] for text in texts if text]
     if not lines:
         raise InputError(f"{setting} is empty: it has not even a header. Check its path.")
     if "\0" in "".join(lines[:2]) or lines[0].startswith(2 * UNDECODED):
@@ -108,7 +115,8 @@ def _head(lines: list[str], separators: list[str], keys: list[str] | None, setti
             rows = parsed[separator]
             return Head(separator, rows[:number], rows[number], rows[number + 1 :])
     raise InputError(
-        f"{setting}: no header names the column {' or '.join(map(repr, keys))}. The file begins {lines[0][:200]!r}.\n"
+        f"{setting}: no header names the column {' or '.join(map(repr, keys))}. "
+        f"The file begins {' / '.join(line[:150] for line in lines[:3])!r}.\n"
         f'Name its columns in [{setting}], or its separator in options = {{ sep = ":" }}. '
         "With options = { header = false }, the columns are _c0, _c1 and so on."
     )

@@ -48,6 +48,11 @@ def default_partitions(pairs: int) -> int:
     return min(max(by_root, ceil(pairs / LARGEST_PARTITION)), MAX_PARTITIONS)
 
 
+def default_stopping(settings: Settings) -> str:
+    """The blend has other signals, and so less use for the last few percent of its factor model."""
+    return "thrifty" if settings.model.name == "blend" else "patient"
+
+
 def check_device(spark: SparkSession, settings: Settings) -> None:
     """Only a task can tell, since the driver seldom has the executors' hardware."""
     if settings.train.device == "cuda" and factor_model_of(settings.model.name):
@@ -59,6 +64,7 @@ def check_device(spark: SparkSession, settings: Settings) -> None:
 def make_plan(dataset: Dataset, model: FactorModel, settings: Settings) -> Plan:
     given: dict[str, Any] = {
         "partitions": default_partitions(dataset.pair_count),
+        "stopping": default_stopping(settings),
         **({"negatives": 1} if settings.train.loss == "bpr" else {}),
         **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
         # Drawing users applies the bridge once for each pair, not once for each user.

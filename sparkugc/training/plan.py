@@ -6,6 +6,8 @@ from typing import Literal
 from sparkugc.models.factors import FactorModel, Side
 
 COMMON_ITEMS = 2**15
+# An epoch over more pairs than this costs real time.
+CHEAP_PAIRS, MOST_DEARNESS = 800_000, 4
 # What a later training starts from: for each table, the sides whose rows it holds.
 STATE_TABLES: dict[str, tuple[Side, ...]] = {
     "user_state": ("consumer", "creator"),
@@ -38,8 +40,14 @@ class Plan:
     # None: until validation stops improving, or `max_epochs`.
     epochs: int | None = None
     max_epochs: int = 60
+    stopping: Literal["patient", "thrifty"] = "patient"
     # Of a training that continues from an earlier one's rows: the share of the pairs that are new to them.
     new_share: float | None = None
+
+    @property
+    def dearness(self) -> float:
+        """How many times the usual gain an epoch must bring to earn another."""
+        return max(min((self.pairs / CHEAP_PAIRS) ** 2, MOST_DEARNESS), 1) if self.stopping == "thrifty" else 1
 
     @property
     def common_stride(self) -> int:

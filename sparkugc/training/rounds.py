@@ -14,7 +14,7 @@ from sparkugc.numeric.exchange import Blocks, Deferred, Exchange
 from sparkugc.progress import log
 from sparkugc.training.plan import STATE_TABLES, Plan
 from sparkugc.training.regularisation import regularised, strengthened
-from sparkugc.training.stopping import CHEAP_PAIRS, LEAST_GAIN, EarlyStopping
+from sparkugc.training.stopping import LEAST_GAIN, EarlyStopping
 
 # With fewer held-out pairs, validation is too noisy to stop on.
 FEWEST_VALIDATED = 200
@@ -67,7 +67,7 @@ class Training(Generic[Blocks]):
                 wanted = WARM_EPOCHS * (self.plan.new_share or 0)
                 # On a large log the closing epoch alone takes in a few new pairs, unless they are to be validated on.
                 epochs = min(
-                    epochs, round(wanted) if self.plan.pairs > CHEAP_PAIRS and not validating else max(ceil(wanted), 1)
+                    epochs, round(wanted) if self.plan.dearness > 1 and not validating else max(ceil(wanted), 1)
                 )
             for epoch in range(first, first + epochs):
                 before, rows = rows, self._round(self.plan, epoch, rows, with_held_out=not validating)

@@ -13,8 +13,6 @@ PAIRS_FOR_LEAST_GAIN = 20_000
 WATCHED = {"softmax": ("ndcg@100", 2), "bpr": ("auc", 4)}
 # Vectors start near zero, so the first epochs can show no gain although plenty is to come.
 FEWEST_EPOCHS = 5
-# An epoch over more pairs than this costs real time, and must gain up to this many times as much to earn another.
-CHEAP_PAIRS, MOST_DEARNESS = 800_000, 4
 
 
 class EarlyStopping:
@@ -22,7 +20,7 @@ class EarlyStopping:
         self._figure, patience = WATCHED[plan.loss]
         # Averaging slows progress a little, so many partitions wait longer for less.
         slowness = max(plan.partitions / 4, 1) ** 0.5
-        self._dearness = max(min((plan.pairs / CHEAP_PAIRS) ** 2, MOST_DEARNESS) / slowness, 1)
+        self._dearness = max(plan.dearness / slowness, 1)
         self.is_dear = self._dearness > 2
         self._patience = round(patience * slowness / (1 + self.is_dear))
         self._highest, self._last_gain = 0.0, 0
