@@ -177,7 +177,9 @@ def started(command: str, night: Night) -> Iterator[Run]:
         if in_use:
             stack.enter_context(in_use.storage.lock())
         community = stack.enter_context(read_community(night, record))
-        output = in_use or open_output(spark, settings)
+        # Even one that is in use may have been given a new database.
+        created = open_output(spark, settings)
+        output = in_use or created
         storage = output.storage
         if not in_use:
             stack.enter_context(storage.lock())

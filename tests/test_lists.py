@@ -45,7 +45,12 @@ def test_the_guarantees_hold_for_a_random_log_and_settings(spark, name, seed):
         "model": {"name": name, "dimensions": one_of(1, 7, 64)},
         "train": {"partitions": one_of(1, 1, 3), "epochs": 2, "loss": one_of("softmax", "bpr")},
         "naive_bayes": {"panel": one_of(0.5, 1.0), "neighbours": one_of(0, 2), "smoothing": one_of(0.0, 0.5, 1.0)},
-        "recommend": {"top_n": top_n, "max_per_creator": cap, "explain": one_of(True, False)},
+        "recommend": {
+            "top_n": top_n,
+            "max_per_creator": cap,
+            "explain": one_of(True, False),
+            "retrieval": "approximate" if name == "blend" else one_of("exact", "approximate"),
+        },
     }
     bans = frame(spark, pd.DataFrame({"item_id": sorted(blocked)}))
     with Community(*whole.frames(spark), blocked_items=bans, date="2024-01-01", settings=settings) as community:

@@ -47,7 +47,11 @@ def read_json(spark: SparkSession, path: str, options: Mapping[str, Any], settin
             f"{setting}.path does not hold one JSON object on each line, in UTF-8. For one array over many lines, set "
             "options = { multiLine = true }. Save lines in another encoding as UTF-8."
         )
-    return frame.withColumn(MALFORMED, example(F.col(MALFORMED))) if MALFORMED in frame.columns else frame
+    if MALFORMED not in frame.columns:
+        return frame
+    row, message = F.col(MALFORMED), f"{setting}.path has zero bytes in the line {{}}. Save the file as UTF-8."
+    frame = frame.where(refusing(F.lit(True), row.contains("\0"), message, F.replace(row, F.lit("\0"))))
+    return frame.withColumn(MALFORMED, example(row))
 
 
 def read_csv(

@@ -51,16 +51,17 @@ def train_partition(
     report |= {"loss": np.array(loss.item()), "positives": np.array(positives)}
     report["loss_at_chance"] = np.array(positives * AT_CHANCE[plan.loss])
     yield Block(part, "report", part, report)
-    yield from held.send_back(part, learner.memories, _strides(held, item[used], with_held_out))
+    yield from held.send_back(part, learner.memories, _strides(held, user[used], item[used], with_held_out))
 
 
-def _strides(held: HeldRows, item: Array, with_held_out: bool) -> dict[Side, Tensor]:
+def _strides(held: HeldRows, user: Array, item: Array, with_held_out: bool) -> dict[Side, Tensor]:
     """Under Adagrad a row moves with the root of its touches. So the mean of k copies falls short of one
     partition's row by the root of k, which each copy makes up for."""
     if held.plan.partitions == 1 or held.plan.optimizer != "adagrad":
         return {}
     strides: dict[Side, Tensor] = {}
-    touched: dict[Side, Array] = {"item": item, "creator": held.item_creator[item]}
+    own_rows = held.user_creator[user if held.plan.model.query_reads_creator_row else user[:0]]
+    touched: dict[Side, Array] = {"item": item, "creator": np.append(held.item_creator[item], own_rows)}
     for side, rows in touched.items():
         everywhere = held.assemble(f"{side}.touches", side)[:, int(with_held_out)]
         here = torch.from_numpy(np.bincount(rows, minlength=len(everywhere)))
