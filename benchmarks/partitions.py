@@ -5,6 +5,7 @@ from collections import Counter
 from threadpoolctl import threadpool_limits
 
 from benchmarks.in_memory import ndcg_of_vectors, timed_fit
+from sparkugc.config.loading import load_settings
 from sparkugc.dataset.splits import MOST_VALIDATED, VALIDATION_SHARE
 from sparkugc.numeric.blocks import of_kind
 from sparkugc.numeric.exchange import InMemory
@@ -29,12 +30,16 @@ def size_of(block):
 
 
 def main(site, options):
-    log = site.indexed
+    log, stopping = site.indexed, load_settings(site.conf("abcprec"), site.overrides).train.stopping or "patient"
     for partitions in (1, 32):
         exchange = Counting()
         with threadpool_limits(1):
             seconds, vectors, course = timed_fit(
-                log, min(VALIDATION_SHARE, MOST_VALIDATED / len(log.user)), exchange, partitions=partitions
+                log,
+                min(VALIDATION_SHARE, MOST_VALIDATED / len(log.user)),
+                exchange,
+                partitions=partitions,
+                stopping=stopping,
             )
         moved = exchange.received.total() + exchange.sent.total()
         print(

@@ -76,7 +76,9 @@ def main(site, options):
         # The peer, too, starts from factors in memory.
         tables = {name: dataset.cluster.keep(table) for name, table in community.model.tables.items()}
         community.model = replace(community.model, tables=tables)
-        theirs = implicit_lists(site.indexed, queries, np.stack(items.vector), site.output("implicit"))
+        theirs = implicit_lists(
+            site.indexed, queries, np.stack(items.vector, dtype=np.float32), site.output("implicit")
+        )
         compare("top N", lambda: community.table("recommendations"), "implicit", theirs)
 
         counting = recommender_for("blend").counting(settings, dataset.item_count)

@@ -96,8 +96,8 @@ def test_executors_killed_during_training_and_scoring_change_nothing(cluster, tm
     log = tmp_path / "cluster.log"
 
     def kill_executor(worker):
-        (executor,) = wait_until(worker.children)
-        for process in (executor, *executor.children(recursive=True)):
+        wait_until(lambda: any(child.name() == "java" for child in worker.children()))
+        for process in worker.children(recursive=True):
             process.kill()
 
     with running(submit(url, conf, tmp_path / "out", sys.executable), log, cwd=tmp_path) as job:
