@@ -12,9 +12,9 @@ import pandas as pd
 
 from benchmarks.processes import measure, sparkugc
 from sparkugc import Community
-from sparkugc.cluster.session import start_spark
 from sparkugc.config.loading import load_settings
 from sparkugc.config.schema import ModelName
+from sparkugc.engine.session import start_spark
 
 DAYS = 60
 

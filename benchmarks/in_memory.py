@@ -7,14 +7,14 @@ import pandas as pd
 import torch
 
 from benchmarks.site import DIMENSIONS, TOP_N
-from sparkugc.models.factors import Abcprec
-from sparkugc.numeric.blocks import Block
-from sparkugc.numeric.exchange import InMemory
-from sparkugc.ranking.factor_scan import FactorScorer
-from sparkugc.ranking.scan import Order, rank_users
-from sparkugc.training.arrays import fit_arrays
-from sparkugc.training.export import Role
-from sparkugc.training.plan import Plan
+from sparkugc.engine.blocks import Block
+from sparkugc.engine.memory_exchange import InMemory
+from sparkugc.models.factors.arrays import fit_arrays
+from sparkugc.models.factors.equations import Abcprec
+from sparkugc.models.factors.export import Role
+from sparkugc.models.factors.plan import Plan
+from sparkugc.retrieval.factor_scan import FactorScorer
+from sparkugc.retrieval.scan import Order, rank_users
 
 JUDGED_USERS = 60_000
 

@@ -15,9 +15,9 @@ import numpy as np
 import pandas as pd
 
 from benchmarks.site import Site
-from sparkugc import pipeline
-from sparkugc.cluster.session import start_spark
 from sparkugc.config.loading import parse_settings
+from sparkugc.engine.session import start_spark
+from sparkugc.pipeline import night as pipeline
 
 LAST_NIGHT, DAYS = date(2024, 1, 1), 100
 

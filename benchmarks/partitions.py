@@ -6,9 +6,9 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.in_memory import ndcg_of_vectors, timed_fit
 from sparkugc.config.loading import load_settings
-from sparkugc.dataset.splits import MOST_VALIDATED, VALIDATION_SHARE
-from sparkugc.numeric.blocks import of_kind
-from sparkugc.numeric.exchange import InMemory
+from sparkugc.data.splits import MOST_VALIDATED, VALIDATION_SHARE
+from sparkugc.engine.blocks import of_kind
+from sparkugc.engine.memory_exchange import InMemory
 
 
 class Counting(InMemory):

@@ -23,7 +23,7 @@ def spark_als(data, output, sampled_users, properties):
     from pyspark.sql import Window
     from pyspark.sql import functions as F
 
-    from sparkugc.cluster.session import start_spark
+    from sparkugc.engine.session import start_spark
 
     spark = start_spark(properties | {"spark.driver.defaultJavaOptions": FOR_A_LONG_JOB})
     started = time.perf_counter()

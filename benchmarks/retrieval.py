@@ -12,10 +12,10 @@ from threadpoolctl import threadpool_limits
 from benchmarks.in_memory import item_block, top_n
 from benchmarks.processes import measure, sparkugc
 from benchmarks.site import DIMENSIONS, TOP_N
-from sparkugc.numeric.blocks import of_kind
-from sparkugc.ranking.index import Trial, index_block
-from sparkugc.ranking.job import VALUES_PER_BLOCK
-from sparkugc.ranking.retrieval import TRIED_USERS, VALUES_PER_INDEX
+from sparkugc.engine.blocks import of_kind
+from sparkugc.retrieval.approximate import TRIED_USERS, VALUES_PER_INDEX
+from sparkugc.retrieval.index import Trial, index_block
+from sparkugc.retrieval.job import VALUES_PER_BLOCK
 
 USERS, BRUTE_FORCE_USERS = 50_000, 512
 

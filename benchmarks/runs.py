@@ -10,7 +10,7 @@ import pandas as pd
 from benchmarks.peers import python_for
 from benchmarks.processes import event_log, measure, sparkugc
 from sparkugc.config.loading import load_settings
-from sparkugc.cost import Workload, estimate_seconds
+from sparkugc.pipeline.cost import Workload, estimate_seconds
 
 
 def run_night(site, model, name, events):

@@ -10,11 +10,11 @@ from pyspark.sql import functions as F
 
 from benchmarks.implicit_process import call_implicit
 from sparkugc import Community
-from sparkugc.cluster.session import start_spark
 from sparkugc.config.loading import load_settings
+from sparkugc.engine.session import start_spark
 from sparkugc.features.shared import Features
+from sparkugc.models.registry import recommender_for
 from sparkugc.progress import Progress
-from sparkugc.recommenders import recommender_for
 
 
 def joined_similarity(pairs, items):

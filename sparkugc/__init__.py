@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from sparkugc.errors import InputError, SparkugcError
 
 if TYPE_CHECKING:
-    from sparkugc.api import Community
+    from sparkugc.pipeline.api import Community
 
 __all__ = ["Community", "InputError", "SparkugcError"]
 
@@ -17,7 +17,7 @@ warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", F
 def __getattr__(name: str) -> Any:
     # Imported late, so that the numeric code works on a machine without Spark.
     if name == "Community":
-        from sparkugc.api import Community
+        from sparkugc.pipeline.api import Community
 
         return Community
     raise AttributeError(name)

@@ -14,7 +14,7 @@ def restore_logging():
 @pytest.fixture(scope="session")
 def spark():
     pytest.importorskip("pyspark")
-    from sparkugc.cluster.session import start_spark
+    from sparkugc.engine.session import start_spark
 
     return start_spark(
         {

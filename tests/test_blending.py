@@ -7,16 +7,16 @@ from functools import partial
 import numpy as np
 import pytest
 
-from sparkugc.blending.fitting import fit_network
-from sparkugc.blending.graph import Graph, index_side, sweep
-from sparkugc.blending.least_squares import improved
-from sparkugc.blending.network import Network, untaught
-from sparkugc.blending.signals import HALF_LIVES, ITEM_SIGNALS, SIGNALS, USER_SIGNALS
-from sparkugc.features.counting import decay
-from sparkugc.numeric.blocks import Block, joined, of_kind, read_message, select_rows, split_by_part
-from sparkugc.numeric.exchange import InMemory
-from sparkugc.numeric.sparse import row_starts
-from sparkugc.ranking.layout import Layout
+from sparkugc.engine.blocks import Block, joined, of_kind, read_message, select_rows, split_by_part
+from sparkugc.engine.memory_exchange import InMemory
+from sparkugc.engine.sparse import row_starts
+from sparkugc.features import decay
+from sparkugc.models.blend.fitting import fit_network
+from sparkugc.models.blend.graph import Graph, index_side, sweep
+from sparkugc.models.blend.least_squares import improved
+from sparkugc.models.blend.reranker import Network, untaught
+from sparkugc.models.blend.signals import HALF_LIVES, ITEM_SIGNALS, SIGNALS, USER_SIGNALS
+from sparkugc.retrieval.layout import Layout
 
 USERS, ITEMS, WIDTH = 20, 30, 4
 

@@ -8,7 +8,7 @@ from logs import Log, frame, planted
 from pyspark.sql import functions as F
 
 from sparkugc import Community
-from sparkugc.dataset.splits import mark_test_pairs
+from sparkugc.data.splits import mark_test_pairs
 from sparkugc.evaluation.metrics import Meter
 
 

@@ -6,11 +6,11 @@ import pyarrow as pa
 import pytest
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import Cluster, collect_blocks, exchange, pack, route
-from sparkugc.cluster.numbering import number_rows
-from sparkugc.cluster.session import sql_settings
-from sparkugc.cluster.wire import decode_blocks, encode_block
-from sparkugc.numeric.blocks import Block
+from sparkugc.engine.blocks import Block
+from sparkugc.engine.exchange import Cluster, collect_blocks, exchange, pack, route
+from sparkugc.engine.numbering import number_rows
+from sparkugc.engine.session import sql_settings
+from sparkugc.engine.wire import decode_blocks, encode_block
 
 
 @pytest.mark.parametrize("rows_per_batch", [1, 7, 10_000])
@@ -56,9 +56,12 @@ def test_a_task_uses_one_thread_in_every_library(spark):
 @pytest.mark.parametrize(
     ("modules", "absent"),
     [
-        ("sparkugc.training.arrays, sparkugc.training.partition, sparkugc.ranking.factor_scan", "pyspark"),
+        (
+            "sparkugc.models.factors.partition, sparkugc.retrieval.factor_scan",
+            "pyspark",
+        ),
         ("sparkugc.cli", "pyspark"),
-        ("sparkugc.pipeline", "torch"),
+        ("sparkugc.pipeline.night", "torch"),
     ],
 )
 def test_numeric_code_and_settings_need_no_spark_and_the_driver_no_torch(modules, absent):

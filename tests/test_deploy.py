@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 import pyspark
 import pytest
 
-from sparkugc.cluster.versions import DEFAULT_SPARK, JAVA, PACKAGES, spark_line
+from sparkugc.engine.versions import DEFAULT_SPARK, JAVA, PACKAGES, spark_line
 
 ROOT = Path(__file__).parents[1]
 

@@ -16,14 +16,14 @@ from pyspark.sql import functions as F
 from sklearn.metrics import average_precision_score, ndcg_score, precision_score, recall_score, roc_auc_score
 
 from sparkugc import Community, InputError
-from sparkugc.cluster.vectors import with_arrays
 from sparkugc.config.loading import with_changes
 from sparkugc.config.schema import USUAL_CONTENDERS
+from sparkugc.engine.vectors import with_arrays
 from sparkugc.evaluation import exhibits
 from sparkugc.evaluation.contenders import Contender, contenders, judge
 from sparkugc.evaluation.metrics import Meter
-from sparkugc.ranking import job
-from sparkugc.recommenders import recommender_for
+from sparkugc.models.registry import recommender_for
+from sparkugc.retrieval import job
 
 
 def pairs_of(split, table):

@@ -6,7 +6,7 @@ from logs import Log, frame, random_log
 
 from sparkugc import Community
 from sparkugc.features import cooccurrence, role_similarity
-from sparkugc.ranking import job
+from sparkugc.retrieval import job
 
 
 def by_key(table, keys=1):

@@ -9,11 +9,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from sparkugc import Community
-from sparkugc.cluster.session import sql_settings
 from sparkugc.config.loading import parse_settings
+from sparkugc.data.reading.faults import explained
+from sparkugc.data.reading.inputs import read_inputs, reading_settings
+from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError
-from sparkugc.lake.faults import explained
-from sparkugc.lake.inputs import read_inputs, reading_settings
 
 ROWS = [
     ("José", "007", "2024-03-09 23:59:59"),

@@ -11,9 +11,9 @@ from commands import command, current, latest, lists_on, run_on
 from logs import Log, Planted, forum, planted
 
 from sparkugc import Community
-from sparkugc.blending import job
 from sparkugc.config.loading import parse_settings
-from sparkugc.recommenders import recommender_for
+from sparkugc.models.blend import job
+from sparkugc.models.registry import recommender_for
 
 pytestmark = pytest.mark.usefixtures("spark")
 BRIEF = "[model]\ndimensions = 16\n[recommend]\ntop_n = 10"
@@ -98,7 +98,7 @@ def test_a_log_of_noise_validates_at_chance(spark, monkeypatch, has_times):
     log = forum(users=600, days=8, events_a_day=900, noise=True)
     # Without times, also across partitions of the graph.
     monkeypatch.setattr(job, "EDGES_PER_TASK", 10**6 if has_times else 5000)
-    monkeypatch.setattr("sparkugc.blending.graph.MOST_SWEEPS", 2)
+    monkeypatch.setattr("sparkugc.models.blend.graph.MOST_SWEEPS", 2)
     settings = {"model": {"dimensions": 8}, "input": {"interactions": {} if has_times else {"time": False}}}
     with Community(*log.frames(spark), date="2024-01-01", settings=settings) as community:
         found = community.model.course.validation

@@ -10,9 +10,9 @@ import pytest
 from commands import command, current
 from logs import Log, forum, frame
 
-from sparkugc import gates
 from sparkugc.config.loading import parse_settings
 from sparkugc.config.schema import Gates
+from sparkugc.pipeline import gates
 
 CUT = datetime(2024, 1, 1, tzinfo=UTC)
 

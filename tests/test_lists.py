@@ -120,7 +120,7 @@ def test_a_user_who_consumed_everything_gets_no_rows_and_a_short_list_no_padding
 
 
 def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkeypatch):
-    from sparkugc.cluster.exchange import Cluster
+    from sparkugc.engine.exchange import Cluster
 
     depths, keep = [], Cluster.keep
 

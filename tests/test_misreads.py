@@ -13,8 +13,8 @@ from test_files import CLEAN, EXPECTED, TIMES, csv, read, saved
 
 from sparkugc import Community, InputError
 from sparkugc.config.loading import parse_settings
-from sparkugc.dataset.spelling import compare_spelling
-from sparkugc.lake.inputs import read_inputs
+from sparkugc.data.reading.inputs import read_inputs
+from sparkugc.data.spelling import compare_spelling
 
 UUID = "0f8fad5b-d9cb-469f-a165-70867728950e"
 TIMED = CLEAN.assign(timestamp=TIMES)

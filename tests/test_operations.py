@@ -8,10 +8,10 @@ import pytest
 from commands import command, current, latest, lists_on, run_on
 from logs import Log, forum, planted
 
-from sparkugc import gates
-from sparkugc.cluster.versions import spark_line
 from sparkugc.config.schema import Gates
-from sparkugc.lake.workspace import Workspace
+from sparkugc.engine.versions import spark_line
+from sparkugc.output.workspace import Workspace
+from sparkugc.pipeline import gates
 
 pytestmark = pytest.mark.usefixtures("spark")
 BRIEF = "[model]\nname = 'bpr'\ndimensions = 4\n[train]\nepochs = 2\n[recommend]\ntop_n = 5"

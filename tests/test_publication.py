@@ -7,14 +7,14 @@ from itertools import count
 import pandas as pd
 import pytest
 
-from sparkugc.cluster.session import sql_settings
+from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError, OutputBusyError
-from sparkugc.lake import publication, storage
-from sparkugc.lake.manifest import Entry, Manifest
-from sparkugc.lake.output import Output
-from sparkugc.lake.runs import RunRecord
-from sparkugc.lake.shelves import Folders
-from sparkugc.lake.workspace import Workspace, clear_workspace
+from sparkugc.output import publication, storage
+from sparkugc.output.manifest import Entry, Manifest
+from sparkugc.output.output import Output
+from sparkugc.output.runs import RunRecord
+from sparkugc.output.table_writers import Folders
+from sparkugc.output.workspace import Workspace, clear_workspace
 
 DAY = "2024-01-01"
 

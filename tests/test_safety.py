@@ -15,10 +15,11 @@ from pyspark.errors import AnalysisException
 
 import sparkugc
 from sparkugc import cli
-from sparkugc.cluster.session import sql_settings
+from sparkugc.data.reading import sources
+from sparkugc.data.reading.faults import explained
+from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError, UnavailableError
-from sparkugc.lake import layout, output, sources, storage
-from sparkugc.lake.faults import explained
+from sparkugc.output import layout, output, storage
 
 pytestmark = pytest.mark.usefixtures("spark")
 BRIEF = "[model]\nname = 'bpr'\ndimensions = 4\n[train]\nepochs = 1\n[recommend]\ntop_n = 5"
@@ -170,7 +171,7 @@ def test_a_changed_loop_runs_also_where_another_file_calls_it(tmp_path):
     package = tmp_path / "sparkugc"
     shutil.copytree(Path(sparkugc.__file__).parent / "numeric", package / "numeric", ignore=lambda *_: ["__pycache__"])
     (package / "__init__.py").touch()
-    head = "from sparkugc.numeric.compiled import compiled\n"
+    head = "from sparkugc.engine.compiled import compiled\n"
     (package / "outer.py").write_text(f"{head}from sparkugc.inner import inner\nouter = compiled(lambda: inner())\n")
     for value in (1, 22):
         (package / "inner.py").write_text(f"{head}inner = compiled(lambda: {value})\n")

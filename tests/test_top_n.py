@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 import torch
 
-from sparkugc.numeric.blocks import Block, of_kind, read_message, select_rows
-from sparkugc.numeric.exchange import InMemory
-from sparkugc.ranking import factor_scan
-from sparkugc.ranking.factor_scan import FactorScorer
-from sparkugc.ranking.index import Trial, index_block, measure_recall
-from sparkugc.ranking.scan import Order, rank_users
+from sparkugc.engine.blocks import Block, of_kind, read_message, select_rows
+from sparkugc.engine.memory_exchange import InMemory
+from sparkugc.retrieval import factor_scan
+from sparkugc.retrieval.factor_scan import FactorScorer
+from sparkugc.retrieval.index import Trial, index_block, measure_recall
+from sparkugc.retrieval.scan import Order, rank_users
 
 
 def random_case(seed, exact):

@@ -8,20 +8,20 @@ import pytest
 import torch
 from logs import Planted, planted
 
+from sparkugc.engine.blocks import of_kind
+from sparkugc.engine.devices import choose_device
 from sparkugc.errors import TrainingError
-from sparkugc.models.factors import FACTOR_MODELS
-from sparkugc.numeric.blocks import of_kind
-from sparkugc.numeric.devices import choose_device
-from sparkugc.training import bridge, losses, optimizers, sampling
-from sparkugc.training.arrays import fit_arrays
-from sparkugc.training.export import Role
-from sparkugc.training.learner import Learner
-from sparkugc.training.owner import start_rows
-from sparkugc.training.plan import Plan
-from sparkugc.training.rows import HeldRows
-from sparkugc.training.sampling import Sampler
-from sparkugc.training.shard import build_shard
-from sparkugc.training.stopping import EarlyStopping
+from sparkugc.models.factors import bridge, losses, optimizers, sampling
+from sparkugc.models.factors.arrays import fit_arrays
+from sparkugc.models.factors.equations import FACTOR_MODELS
+from sparkugc.models.factors.export import Role
+from sparkugc.models.factors.learner import Learner
+from sparkugc.models.factors.owner import start_rows
+from sparkugc.models.factors.plan import Plan
+from sparkugc.models.factors.rows import HeldRows
+from sparkugc.models.factors.sampling import Sampler
+from sparkugc.models.factors.shard import build_shard
+from sparkugc.models.factors.stopping import EarlyStopping
 
 # As in a Spark task. On a busy machine, threads that wait for each other make tiny steps crawl.
 torch.set_num_threads(1)

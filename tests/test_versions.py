@@ -5,10 +5,10 @@ import pytest
 from commands import command
 from logs import forum
 
-from sparkugc.cluster import versions
-from sparkugc.cluster.connectors import session_defaults
-from sparkugc.cluster.session import sql_settings
 from sparkugc.config.loading import load_settings
+from sparkugc.engine import versions
+from sparkugc.engine.connectors import session_defaults
+from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError
 
 JAR = "iceberg-spark-runtime-4.1_2.13-1.12.0.jar"

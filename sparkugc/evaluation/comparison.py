@@ -15,8 +15,8 @@ from sparkugc.evaluation.contenders import Contender, contenders, judge, label, 
 from sparkugc.evaluation.metrics import Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
+from sparkugc.models.factors.rounds import Course
 from sparkugc.progress import Progress, log
-from sparkugc.training.rounds import Course
 
 SCHEMAS = {
     "evaluation": (

@@ -10,18 +10,18 @@ import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import Cluster, table_schema
 from sparkugc.config.loading import variant_settings, with_changes
 from sparkugc.config.schema import USUAL_CONTENDERS, Settings
+from sparkugc.engine.exchange import Cluster, table_schema
 from sparkugc.errors import InputError
 from sparkugc.evaluation.judging import judge_users
 from sparkugc.evaluation.protocols import Protocol, Split
-from sparkugc.models.factors import factor_model_of
-from sparkugc.ranking.job import history_of, scan
-from sparkugc.ranking.scan import Order
-from sparkugc.recommenders import recommender_for
-from sparkugc.training.job import default_partitions
-from sparkugc.training.rounds import Course
+from sparkugc.models.factors.equations import factor_model_of
+from sparkugc.models.factors.job import default_partitions
+from sparkugc.models.factors.rounds import Course
+from sparkugc.models.registry import recommender_for
+from sparkugc.retrieval.job import history_of, scan
+from sparkugc.retrieval.scan import Order
 
 SCHEMA = table_schema(user="int", item="int", rank="int", auc="double")
 

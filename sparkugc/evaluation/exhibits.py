@@ -6,9 +6,9 @@ from typing import Any
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import collect_blocks, gather
-from sparkugc.dataset.dataset import Dataset
-from sparkugc.dataset.splits import hashed_sample
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.splits import hashed_sample
+from sparkugc.engine.exchange import collect_blocks, gather
 from sparkugc.evaluation.overlaps import count_shared_items
 from sparkugc.features.shared import Features
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from sparkugc.numeric.blocks import Array, Arrays, Block, select_rows
-from sparkugc.numeric.compiled import compiled
-from sparkugc.numeric.sparse import expand, find, find_unsorted
-from sparkugc.ranking.lists import finished_lists
-from sparkugc.ranking.scan import Audience, DenseScores, ItemBlock, Order, Scorer, fill_lists, meet, new_lists
+from sparkugc.engine.blocks import Array, Arrays, Block, select_rows
+from sparkugc.engine.compiled import compiled
+from sparkugc.engine.sparse import expand, find, find_unsorted
+from sparkugc.retrieval.lists import finished_lists
+from sparkugc.retrieval.scan import Audience, DenseScores, ItemBlock, Order, Scorer, fill_lists, meet, new_lists
 
 SCORES_PER_TILE = 2**21
 

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 
+from sparkugc.engine.blocks import NO_CREATOR
 from sparkugc.features.shared import Features
-from sparkugc.numeric.blocks import NO_CREATOR
 
 # Fixed bounds, so that a slice means the same in every split and on every site.
 SLICE_BOUNDS = (0, 1, 5, 20, 100)

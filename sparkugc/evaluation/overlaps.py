@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
-from sparkugc.numeric.blocks import NO_CREATOR, Array, Arrays, Block
+from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block
 
 # The last bar stands for this many shared items or more.
 MOST_SHARED = 10

@@ -9,12 +9,12 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.dataset.build import build_dataset, events_of_day, has_events_before
-from sparkugc.dataset.dataset import Dataset
-from sparkugc.dataset.splits import expected_overlap, mark_test_pairs, training_part
+from sparkugc.data.build import build_dataset, events_of_day, has_events_before
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.reading.inputs import Inputs
+from sparkugc.data.splits import expected_overlap, mark_test_pairs, training_part
 from sparkugc.errors import InputError
 from sparkugc.features.shared import Features
-from sparkugc.lake.inputs import Inputs
 from sparkugc.progress import Progress
 
 

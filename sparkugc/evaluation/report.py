@@ -13,8 +13,8 @@ from sparkugc.evaluation.metrics import SLICES
 from sparkugc.evaluation.plots import plots
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, SIGNIFICANCE
 from sparkugc.evaluation.verdict import counted, verdict
-from sparkugc.lake.manifest import Entry
-from sparkugc.lake.runs import RunRecord
+from sparkugc.output.manifest import Entry
+from sparkugc.output.runs import RunRecord
 
 
 def render_report(comparison: Comparison, run: Entry, record: RunRecord) -> str:

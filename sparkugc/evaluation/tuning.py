@@ -19,7 +19,7 @@ from sparkugc.evaluation.metrics import Meter
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS
 from sparkugc.evaluation.verdict import counted
-from sparkugc.models.factors import factor_model_of
+from sparkugc.models.factors.equations import factor_model_of
 from sparkugc.progress import Progress, log
 
 # How many times below and above the strength that training used as given the search reaches.

@@ -1,1 +1,1 @@
-"""The four features, as Spark jobs over a dataset. Their counting loops are in `counting`."""
+"""Popularity, coverage, role similarity, co-occurrence and trending."""

@@ -8,11 +8,11 @@ from math import ceil
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import collect_blocks, exchange, gather, only, rows_of, table_schema
-from sparkugc.cluster.numbering import number_rows
 from sparkugc.config.schema import NaiveBayes
-from sparkugc.dataset.dataset import Dataset
-from sparkugc.features.counting.neighbours import count_neighbours, index_items
+from sparkugc.data.dataset import Dataset
+from sparkugc.engine.exchange import collect_blocks, exchange, gather, only, rows_of, table_schema
+from sparkugc.engine.numbering import number_rows
+from sparkugc.features.neighbours import count_neighbours, index_items
 
 PAIRS_PER_TASK = 20_000_000
 NEIGHBOURS_PER_TASK = 16_000_000

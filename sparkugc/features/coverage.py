@@ -3,7 +3,7 @@
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.dataset.dataset import Dataset
+from sparkugc.data.dataset import Dataset
 
 # Both sums stay below 64, so this scale fits a long.
 FIXED_POINT = float(2**56)

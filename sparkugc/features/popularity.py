@@ -3,7 +3,7 @@
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.dataset.dataset import Dataset
+from sparkugc.data.dataset import Dataset
 
 
 def popularity(dataset: Dataset) -> DataFrame:

@@ -6,11 +6,11 @@ from math import ceil
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import gather, table_schema, tabulate
-from sparkugc.dataset.dataset import Dataset
-from sparkugc.dataset.splits import hashed_sample
-from sparkugc.features.counting.audiences import count_overlaps, index_roles
-from sparkugc.numeric.blocks import NO_CREATOR
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.splits import hashed_sample
+from sparkugc.engine.blocks import NO_CREATOR
+from sparkugc.engine.exchange import gather, table_schema, tabulate
+from sparkugc.features.audiences import count_overlaps, index_roles
 
 PAIRS_PER_TASK = 20_000_000
 SCHEMA = table_schema(user="int", co_consumers="long", audience="long", overlap="long")

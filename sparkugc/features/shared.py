@@ -12,7 +12,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import NaiveBayes
-from sparkugc.dataset.dataset import Dataset
+from sparkugc.data.dataset import Dataset
 from sparkugc.features.cooccurrence import Cooccurrence, cooccurrence
 from sparkugc.features.coverage import coverage
 from sparkugc.features.popularity import popularity

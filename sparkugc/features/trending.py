@@ -7,10 +7,10 @@ from math import ceil
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.cluster.exchange import collect_blocks, exchange, gather, only, table_schema, tabulate
-from sparkugc.dataset.dataset import Dataset
-from sparkugc.features.counting.decay import choose_half_life, count_decayed, scores_under
-from sparkugc.numeric.blocks import read_message
+from sparkugc.data.dataset import Dataset
+from sparkugc.engine.blocks import read_message
+from sparkugc.engine.exchange import collect_blocks, exchange, gather, only, table_schema, tabulate
+from sparkugc.features.decay import choose_half_life, count_decayed, scores_under
 
 ROWS_PER_TASK = 5_000_000
 SCHEMA = table_schema(item="int", trend="float")

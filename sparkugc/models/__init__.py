@@ -1,1 +1,1 @@
-"""What a score is. Numeric code only: nothing here imports Spark."""
+"""Each kind of model: how it is fitted, what is stored of it, and how it scores."""

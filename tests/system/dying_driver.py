@@ -8,7 +8,7 @@ import threading
 from itertools import count
 
 from sparkugc.cli import main
-from sparkugc.lake.storage import LocalStorage
+from sparkugc.output.storage import LocalStorage
 
 step, delay, steps = int(sys.argv[1]), float(sys.argv[2]), count()
 

@@ -9,7 +9,7 @@ import pytest
 from logs import forum
 from processes import BIN, ENVIRONMENT, JAVA_FOR_4_1, QUICK_JVM, ROOT, SPARK_4_1, finish, running
 
-from sparkugc.cluster.versions import PACKAGES
+from sparkugc.engine.versions import PACKAGES
 
 ICEBERG_JAR = next((ROOT / "build/jars/4.1").glob("iceberg-*.jar"))
 EXTENSION = "spark.sql.extensions=org.apache.iceberg.spark.extensions.IcebergSparkSessionExtensions"

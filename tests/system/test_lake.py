@@ -10,14 +10,14 @@ from commands import command
 from logs import forum
 from processes import QUICK_JVM, ROOT, finish, free_port, is_listening, running, wait_until
 
-from sparkugc.cluster.connectors import DELTA_PROPERTIES, S3_PROPERTIES
-from sparkugc.cluster.session import start_spark
-from sparkugc.cluster.versions import PACKAGES, spark_line
 from sparkugc.config.loading import load_settings
-from sparkugc.lake import storage, table_formats
-from sparkugc.lake.manifest import Manifest
-from sparkugc.lake.output import open_output
-from sparkugc.lake.query import query_tables
+from sparkugc.engine.connectors import DELTA_PROPERTIES, S3_PROPERTIES
+from sparkugc.engine.session import start_spark
+from sparkugc.engine.versions import PACKAGES, spark_line
+from sparkugc.output import storage, table_formats
+from sparkugc.output.manifest import Manifest
+from sparkugc.output.output import open_output
+from sparkugc.output.query import query_tables
 
 BRIEF = "[model]\nname = 'popularity'\n[recommend]\ntop_n = 3"
 DAYS = ["2023-12-29", "2023-12-30", "2023-12-31"]

@@ -1,1 +1,0 @@
-"""Where Spark and numeric code meet: the session, and moving blocks of arrays between tasks."""

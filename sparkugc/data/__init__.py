@@ -1,0 +1,1 @@
+"""Reading the input, checking it, and indexing the log."""

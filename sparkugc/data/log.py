@@ -1,0 +1,137 @@
+"""The indexed log, which every later stage reads.
+
+Users and items are numbered from 0 in the order of their ids, so ties by index are ties by id. Partition p has a range
+of the users and a range of the items, and always these blocks, even if they are empty:
+
+| kind | arrays |
+|---|---|
+| users | `user_id` of each user in the range: consumers and creators |
+| pairs | `starts` of each user's distinct pairs; their `item` in order, its `creator`, `events`, `weight` and `age` |
+| hidden | `starts`, `item` and `creator` in the same way, of what a user has consumed but no model learns from |
+| works | `starts`, `item` and `age` in the same way, of what a user has created |
+| targets | who gets a list, in the order of `user_id`: `user`, their own `smoothing` or NaN, and the creators whom they have `blocked`, in order from `blocked_starts` |
+| items | of each item in the range: `creator`, `age`, and three narrowing marks: `listed` in the items table, `allowed` as it is not blocked, and `shown` as it is not too old |
+| item_ids | `item_id` and `creator_id` of each item in the range |
+
+Ids are Arrow arrays. Starts are int64, indices and `events` int32, weights float32, and the other numbers float64.
+An age is in days before the cut, and infinite where there is no time. A pair's is that of its first event, and an
+item's that of its creation or first event. A target whom the log has never seen has an index past the last user's.
+"""  # noqa: E501
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from math import log2
+from typing import Any, Literal, Self
+
+import numpy as np
+
+from sparkugc.engine.blocks import Array, Arrays, Block, select_rows
+from sparkugc.engine.engine import Blocks, Engine, InMemory
+
+SECONDS_A_DAY = 86_400
+MICROS_A_DAY = SECONDS_A_DAY * 10**6
+# In pairs. A user costs as much as about 20 of them, mostly for their list, and an item as 4.
+WORK_OF_A_USER, WORK_OF_AN_ITEM = 20, 4
+# Less work than the first does not repay the stages that join partitions. The second bounds a task's memory.
+WORK_IN_ONE_TASK, WORK_PER_PARTITION = 500_000, 2_000_000
+
+type Axis = Literal["user", "item"]
+# From the log without its blocks, a partition's number and its inbox.
+type LogStep = Callable[["IndexedLog", int, list[Block]], Iterable[Block]]
+
+
+def partition_count(pairs: int, users: int, items: int) -> int:
+    """From the data alone, so that no list depends on the cluster. A power of two fills most clusters evenly."""
+    work = pairs + WORK_OF_A_USER * users + WORK_OF_AN_ITEM * items
+    return 1 if work <= WORK_IN_ONE_TASK else 2 ** max(round(log2(work / WORK_PER_PARTITION)), 1)
+
+
+@dataclass(frozen=True)
+class Ranges:
+    """Partition p has the indices from `starts[p]` up to `starts[p + 1]`."""
+
+    starts: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return self.starts[-1]
+
+    def first(self, partition: int) -> int:
+        return self.starts[partition]
+
+    def size(self, partition: int) -> int:
+        return self.starts[partition + 1] - self.starts[partition]
+
+    def indices(self, partition: int) -> Array:
+        return np.arange(self.starts[partition], self.starts[partition + 1], dtype=np.int32)
+
+    def send(self, kind: str, sender: int, indices: Array, rows: Arrays) -> Iterator[Block]:
+        """A block for every partition, with the rows whose index it has, in their order."""
+        if np.any(indices[1:] < indices[:-1]):
+            # numpy sorts 16-bit numbers by radix.
+            owners = (np.searchsorted(self.starts, indices, side="right") - 1).astype(np.uint16)
+            rows = select_rows(rows, np.argsort(owners, kind="stable"))
+            cuts = np.append(0, np.cumsum(np.bincount(owners, minlength=len(self.starts) - 1)))
+        else:
+            cuts = np.searchsorted(indices, self.starts)
+        for to in range(len(self.starts) - 1):
+            yield Block(to, kind, sender, {name: array[cuts[to] : cuts[to + 1]] for name, array in rows.items()})
+
+
+@dataclass(frozen=True)
+class IndexedLog:
+    engine: Engine
+    blocks: Blocks
+    users: Ranges
+    items: Ranges
+    pair_count: int
+    consumer_count: int  # the users who have a pair
+    target_count: int
+    shown_count: int  # of the items
+    mean_weight: float = 1.0  # of the pairs
+    cut: int | None = None  # in microseconds since 1970. None: the log has no times.
+    # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
+    idle_days: int = 0
+    items_are_undated: bool = False  # there is an items table, without times
+
+    @property
+    def partitions(self) -> int:
+        return len(self.users.starts) - 1
+
+    @property
+    def has_times(self) -> bool:
+        return self.cut is not None
+
+    def ranges(self, axis: Axis) -> Ranges:
+        return self.users if axis == "user" else self.items
+
+    def only(self, *kinds: str) -> Blocks:
+        return self.blocks.only(*kinds)
+
+    def detached(self) -> Self:
+        """The figures alone, which can be sent to a task."""
+        return replace(self, engine=InMemory(), blocks=Blocks())
+
+    def run(self, step: LogStep, *inputs: Blocks) -> Blocks:
+        """With one task for each partition."""
+        return self.engine.run(partial(step, self.detached()), self.partitions, *inputs)
+
+    def keep(self, name: str, step: LogStep, *inputs: Blocks) -> Blocks:
+        return self.engine.keep(name, self.run(step, *inputs))
+
+    def compute(self, name: str, program: Callable[..., Blocks], *inputs: Blocks, alone: bool | None = None) -> Blocks:
+        """`program(log, *inputs)`, in a single task if it can run `alone`: by default, on a log of one partition."""
+        attached = partial(_attached, self.detached(), program)
+        alone = self.partitions == 1 if alone is None else alone
+        return self.engine.compute(name, attached, self.blocks, *inputs, in_one_task=alone)
+
+    def scope(self, name: str, **changes: Any) -> Self:
+        """The same log, or a changed one, whose results have names of their own."""
+        return replace(self, engine=self.engine.scope(name), **changes)
+
+
+def _attached(
+    log: IndexedLog, program: Callable[..., Blocks], engine: Engine, blocks: Blocks, *inputs: Blocks
+) -> Blocks:
+    return program(replace(log, engine=engine, blocks=blocks), *inputs)

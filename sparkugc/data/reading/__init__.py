@@ -1,0 +1,1 @@
+"""From files and tables to frames with fixed column names."""

@@ -1,0 +1,259 @@
+"""The input tables under fixed column names, with ids of one type."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial, reduce
+from typing import NamedTuple
+
+from pyspark.sql import Column, DataFrame, SparkSession
+from pyspark.sql import functions as F
+from pyspark.sql.types import DataType, IntegralType, LongType, NullType, StringType
+
+from sparkugc.config.schema import Interactions, Items, Settings, Source
+from sparkugc.data.reading.columns import (
+    FILE,
+    MISSING_SYMBOLS,
+    MISSING_WORDS,
+    UNTYPED,
+    epoch_micros,
+    id_column,
+    require_column,
+    time_source,
+)
+from sparkugc.data.reading.faults import MALFORMED, explained, refusing
+from sparkugc.data.reading.sources import open_source
+from sparkugc.engine.session import sql_settings
+from sparkugc.errors import InputError
+
+RULE_COLUMNS = {
+    "blocked_items": ["item_id"],
+    "blocked_creators": ["user_id", "creator_id"],
+    "excluded_users": ["user_id"],
+    "target_users": ["user_id"],
+}
+# What is read besides the ids: each column's setting, and its name without one.
+OTHER_COLUMNS: dict[str, dict[str, str | None]] = {
+    "interactions": {"time": "timestamp", "kind": None},
+    "items": {"created_at": "created_at"},
+    "preferences": {"smoothing": "smoothing"},
+}
+# The other words for a missing value may be someone's name, which only the whole log can tell.
+NEVER_A_NAME = ("NULL",)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read, and
+    `bad_row` that of a row that could not be taken apart."""
+
+    events: DataFrame  # user_id, item_id, time, bad_time, bad_row, file, kind, weight (null: the kind has none)
+    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row, file
+    preferences: DataFrame | None  # user_id, smoothing
+    rules: Mapping[str, DataFrame]  # those of RULE_COLUMNS that are set, with ids in the log's types
+    events_have_times: bool
+    items_have_times: bool
+    is_untyped: bool = False  # the log or the items come from CSV
+
+
+class Bans(NamedTuple):
+    rules: dict[str, DataFrame]  # those that forbid something
+    items: DataFrame | None  # item_id, creator_id
+
+
+def reading_settings(settings: Settings) -> dict[str, str]:
+    """SQL settings under which input is read."""
+    return {
+        "spark.sql.session.timeZone": settings.timezone,
+        # pandas writes nanoseconds, which Spark otherwise refuses.
+        "spark.sql.legacy.parquet.nanosAsLong": "true",
+        "spark.sql.legacy.timeParserPolicy": "CORRECTED",
+        "spark.sql.legacy.javaCharsets": "true",
+        # Otherwise the surplus fields of a row would go unseen.
+        "spark.sql.csv.parser.columnPruning.enabled": "false",
+        "spark.sql.sources.partitionColumnTypeInference.enabled": "false",
+        # Otherwise Spark would start a task for each file, only to look it up.
+        "spark.sql.sources.parallelPartitionDiscovery.parallelism": "32",
+    }
+
+
+def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, DataFrame]) -> Inputs:
+    """`given` holds the frames that a caller passes in place of sources."""
+    with sql_settings(spark, reading_settings(settings)):
+        frames = {name: [frame] for name, frame in given.items()}
+        for name, source in settings.input:
+            if source and name not in frames:
+                frames[name] = _open(spark, source, name)
+        events, events_have_times = _joined(frames["interactions"], partial(_events, settings.input.interactions))
+        items, items_have_times = None, False
+        if "items" in frames:
+            items, items_have_times = _joined(frames["items"], partial(_items, settings.input.items or Items()))
+            events, items = _with_shared_id_types(events, items)
+        preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
+        rules = read_rules(frames, events.schema["user_id"].dataType, events.schema["item_id"].dataType)
+    fields = (field for name in ("interactions", "items") for frame in frames.get(name, ()) for field in frame.schema)
+    is_untyped = any(field.metadata.get(UNTYPED) for field in fields)
+    return Inputs(events, items, preferences, rules, events_have_times, items_have_times, is_untyped)
+
+
+def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: DataType) -> dict[str, DataFrame]:
+    """An id that does not fit the log's type becomes null, and `unfit_COLUMN` then has its text."""
+    rules = {}
+    for name in filter(frames.__contains__, RULE_COLUMNS):
+        setting, columns, pieces = f"input.{name}", RULE_COLUMNS[name], []
+        with explained(setting):
+            for frame in frames[name]:
+                ids = (id_column(frame, column, setting).cast("string").alias(column) for column in columns)
+                pieces.append(_whole(frame, setting).select(*ids))
+        typed = {column: _as_type(column, item if column == "item_id" else user) for column in columns}
+        unfit = (F.when(typed[column].isNull(), F.col(column)).alias(f"unfit_{column}") for column in columns)
+        rules[name] = reduce(DataFrame.union, pieces).dropna().select(*typed.values(), *unfit)
+    return rules
+
+
+def read_bans(spark: SparkSession, settings: Settings, user: DataType, item: DataType) -> Bans:
+    """With ids of the types that the published tables have."""
+    sources = {name: source for name, source in settings.input if source}
+    frames = {
+        name: _open(spark, sources[name], name) for name in sources.keys() & RULE_COLUMNS.keys() - {"target_users"}
+    }
+    if not settings.input.items:
+        return Bans(read_rules(frames, user, item), None)
+    items, _ = _joined(_open(spark, settings.input.items, "items"), partial(_items, settings.input.items))
+    items = items.where("bad_row IS NULL").select(_as_type("item_id", item), _as_type("creator_id", user))
+    return Bans(read_rules(frames, user, item), items.dropna(subset="item_id"))
+
+
+def _open(spark: SparkSession, source: Source, name: str) -> list[DataFrame]:
+    named = source.model_dump(include={"item", "user", "creator"}).values()
+    keys, usual = list(named) or RULE_COLUMNS.get(name, ["user_id"]), OTHER_COLUMNS.get(name, {})
+    others = [column for key, default in usual.items() if (column := getattr(source, key, None) or default)]
+    return open_source(spark, source, f"input.{name}", keys, others)
+
+
+def _joined(frames: list[DataFrame], read: Callable[[DataFrame], tuple[DataFrame, bool]]) -> tuple[DataFrame, bool]:
+    """One table from a source's frames, and whether it has times."""
+    tables, have_times = [], []
+    for frame in frames:
+        try:
+            table, has_times = read(frame)
+        except InputError as error:
+            if len(frames) == 1:
+                raise
+            raise InputError(f"{error} The files differ, and this is about {frame.inputFiles()[0]}.") from None
+        tables.append(table)
+        have_times.append(has_times)
+    ids = [name for name in tables[0].columns if name.endswith("_id")]
+    types = {name: _shared_type(*(table.schema[name].dataType for table in tables)) for name in ids}
+    alike = (table.withColumns({name: F.col(name).cast(kind) for name, kind in types.items()}) for table in tables)
+    return reduce(DataFrame.union, alike), any(have_times)
+
+
+def _shared_type(*types: DataType) -> DataType:
+    """Of one source's files. Their integers may differ in width from day to day."""
+    known = set(types) - {NullType()} or {NullType()}
+    if len(known) == 1:
+        return known.pop()
+    return LongType() if all(isinstance(kind, IntegralType) for kind in known) else StringType()
+
+
+def _origin(frame: DataFrame) -> list[Column]:
+    return [
+        (F.col(column) if column in frame.columns else F.lit(None).cast("string")).alias(name)
+        for column, name in ((MALFORMED, "bad_row"), (FILE, "file"))
+    ]
+
+
+def _whole(frame: DataFrame, setting: str) -> DataFrame:
+    """For a table of which no row may be lost: a ban that is not read would be a leak."""
+    if MALFORMED not in frame.columns:
+        return frame
+    row, message = F.col(MALFORMED), f"{setting}: the row {{}} does not fit the file's format. Mend it."
+    return frame.where(refusing(F.lit(True), row.isNotNull(), message, row))
+
+
+def _as_type(column: str, kind: DataType) -> Column:
+    """`column` is a fixed name. pandas writes 17.0 for 17 as soon as one id is missing."""
+    text = (
+        f"cast({column} AS string)"
+        if kind == StringType()
+        else rf"regexp_replace(cast({column} AS string), '[.]0+$', '')"
+    )
+    return F.expr(f"try_cast({text} AS {kind.simpleString()})").alias(column)
+
+
+@explained("input.interactions")
+def _events(names: Interactions, frame: DataFrame) -> tuple[DataFrame, bool]:
+    setting = "input.interactions"
+    user = id_column(frame, names.user, f"{setting}.user", NEVER_A_NAME)
+    item = id_column(frame, names.item, f"{setting}.item", MISSING_WORDS)
+    if names.user.lower() == names.item.lower():
+        raise InputError(f"{setting}.user and {setting}.item both name column {names.user!r}.")
+    time = time_source(frame, names.time, "timestamp", f"{setting}.time", [names.user, names.item])
+    times = _times(frame, time, names.time_format, f"{setting}.time")
+    kind, weight = F.lit(None).cast("string"), F.lit(1.0)
+    if names.kind:
+        kind = F.trim(require_column(frame, names.kind, f"{setting}.kind").cast("string"))
+        weight = F.coalesce(*(F.when(kind == name, float(value)) for name, value in names.weights.items()))
+    ids = user.alias("user_id"), item.alias("item_id")
+    return frame.select(*ids, *times, *_origin(frame), kind.alias("kind"), weight.alias("weight")), time is not None
+
+
+@explained("input.items")
+def _items(names: Items, frame: DataFrame) -> tuple[DataFrame, bool]:
+    setting = "input.items"
+    item = id_column(frame, names.item, f"{setting}.item", MISSING_WORDS)
+    creator = id_column(frame, names.creator, f"{setting}.creator", NEVER_A_NAME)
+    time = time_source(frame, names.created_at, "created_at", f"{setting}.created_at", [names.item, names.creator])
+    times = _times(frame, time, names.time_format, f"{setting}.created_at")
+    return frame.select(item.alias("item_id"), creator.alias("creator_id"), *times, *_origin(frame)), time is not None
+
+
+def _times(frame: DataFrame, source: Column | None, time_format: str | None, setting: str) -> list[Column]:
+    if source is None:
+        return [F.lit(None).cast("long").alias("time"), F.lit(None).cast("string").alias("bad_time")]
+    time = epoch_micros(frame, source, time_format, setting)
+    text = source.cast("string")
+    return [time.alias("time"), F.when(time.isNull() & ~_is_missing(text), text).alias("bad_time")]
+
+
+def _is_missing(text: Column) -> Column:
+    return F.trim(text).isin("", *MISSING_SYMBOLS, *MISSING_WORDS)
+
+
+def _preferences(frames: list[DataFrame]) -> DataFrame:
+    setting = "input.preferences"
+    with explained(setting):
+        pieces = (
+            _whole(frame, setting).select(
+                id_column(frame, "user_id", setting).cast("string").alias("user_id"),
+                require_column(frame, "smoothing", setting).cast("string").alias("text"),
+            )
+            for frame in frames
+        )
+        chosen = reduce(DataFrame.union, pieces).where(F.col("user_id").isNotNull() & ~_is_missing(F.col("text")))
+        chosen = chosen.withColumn("smoothing", F.expr("try_cast(text AS double)"))
+        by_user = chosen.groupBy("user_id").agg(
+            F.min("smoothing").alias("smoothing"),
+            F.max("smoothing").alias("highest"),
+            F.max(F.expr("CASE WHEN smoothing BETWEEN 0 AND 1 THEN NULL ELSE text END")).alias("wrong"),
+        )
+        fault = by_user.where("wrong IS NOT NULL OR smoothing != highest").head()
+    if fault:
+        found = repr(fault.wrong) if fault.wrong else f"both {fault.smoothing} and {fault.highest}"
+        raise InputError(
+            f"{setting}: user {fault.user_id!r} has smoothing {found}. Give each user one number from 0 to 1."
+        )
+    return by_user.select("user_id", "smoothing")
+
+
+def _with_shared_id_types(events: DataFrame, items: DataFrame) -> tuple[DataFrame, DataFrame]:
+    def shared(first: DataType, second: DataType) -> DataType:
+        return first if first == second or second == NullType() else StringType()
+
+    user = shared(events.schema["user_id"].dataType, items.schema["creator_id"].dataType)
+    item = shared(events.schema["item_id"].dataType, items.schema["item_id"].dataType)
+    item_id = {"item_id": F.col("item_id").cast(item)}
+    return (
+        events.withColumns({"user_id": F.col("user_id").cast(user), **item_id}),
+        items.withColumns({"creator_id": F.col("creator_id").cast(user), **item_id}),
+    )

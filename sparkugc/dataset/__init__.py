@@ -1,1 +1,0 @@
-"""The log as of one date, with ids turned into dense indices."""

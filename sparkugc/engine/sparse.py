@@ -1,0 +1,91 @@
+"""Compressed rows: row `r` holds `values[starts[r]:starts[r + 1]]`."""
+
+import numpy as np
+
+from sparkugc.engine.blocks import Array
+from sparkugc.engine.compiled import compiled_leaf
+
+DENSE_ENOUGH = 8
+
+
+def row_starts(rows: Array, row_count: int) -> Array:
+    """Where each row begins once the entries are sorted by row."""
+    starts = np.zeros(row_count + 1, np.int64)
+    np.cumsum(np.bincount(rows, minlength=row_count), out=starts[1:])
+    return starts
+
+
+def pair_order(rows: Array, columns: Array) -> Array:
+    """The order by row and then column, which no longer depends on the order of the input."""
+    if not len(rows):
+        return np.empty(0, np.int64)
+    rows, columns = (each.astype(np.int64) - each.min() for each in (rows, columns))
+    keys, place_bits = rows * (columns.max() + 1) + columns, len(rows).bit_length()
+    if int(keys.max()).bit_length() + place_bits > 63:
+        return np.argsort(keys)
+    # Sorting values is several times as fast as finding their order, so the places go along in the low bits.
+    return np.sort(keys << place_bits | np.arange(len(keys))) & (1 << place_bits) - 1
+
+
+def compress(rows: Array, columns: Array, row_count: int) -> tuple[Array, Array]:
+    """Starts and sorted columns of each row."""
+    keys = np.sort(rows.astype(np.int64) << 32 | columns)
+    return row_starts(rows, row_count), keys.astype(np.int32)
+
+
+def expand(starts: Array) -> Array:
+    """The row of each entry."""
+    return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+
+
+def find(sorted_keys: Array, wanted: Array) -> Array:
+    """The position of each wanted key among distinct ones, or -1."""
+    if not len(sorted_keys):
+        return np.full(len(wanted), -1, np.int32)
+    if 0 <= sorted_keys[0] <= sorted_keys[-1] < DENSE_ENOUGH * len(wanted):
+        place_of = np.full(sorted_keys[-1] + 2, -1, np.int32)
+        place_of[sorted_keys] = np.arange(len(sorted_keys))
+        return place_of[np.clip(wanted, -1, len(place_of) - 1)]
+    places = np.minimum(np.searchsorted(sorted_keys, wanted), len(sorted_keys) - 1)
+    return np.where(sorted_keys[places] == wanted, places, -1).astype(np.int32)
+
+
+def find_unsorted(keys: Array, wanted: Array) -> Array:
+    """Like `find`, among distinct keys in any order."""
+    order = np.argsort(keys)
+    return np.append(order, -1).astype(np.int32)[find(keys[order], wanted)]
+
+
+@compiled_leaf
+def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
+    return place_in_row(starts, values, row, value) >= 0
+
+
+@compiled_leaf
+def place_in_row(starts: Array, values: Array, row: int, value: int) -> int:
+    """Where in `values` a sorted row holds the value, or -1."""
+    low, high = starts[row], starts[row + 1]
+    while low < high:
+        middle = (low + high) >> 1
+        if values[middle] < value:
+            low = middle + 1
+        else:
+            high = middle
+    return low if low < starts[row + 1] and values[low] == value else -1
+
+
+def group_by_key(keys: Array, values: Array) -> tuple[Array, Array, Array]:
+    """Compressed rows for only the keys that occur: those keys, their starts and their sorted values."""
+    packed = np.sort(keys.astype(np.int64) << 32 | values)
+    starts = np.flatnonzero(np.diff(packed >> 32, prepend=-1, append=2**31))
+    return (packed[starts[:-1]] >> 32).astype(np.int32), starts, packed.astype(np.int32)
+
+
+def distinct_sorted(indices: Array) -> tuple[Array, Array]:
+    """The distinct indices in order, and each one's place among them. Where they are dense, it needs no sort."""
+    if not len(indices) or indices.min() < 0 or indices.max() > DENSE_ENOUGH * len(indices):
+        values, places = np.unique(indices, return_inverse=True)
+        return values, places.astype(np.int32)
+    is_present = np.zeros(indices.max() + 1, bool)
+    is_present[indices] = True
+    return np.flatnonzero(is_present).astype(indices.dtype), (np.cumsum(is_present, dtype=np.int32) - 1)[indices]

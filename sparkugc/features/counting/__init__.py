@@ -1,1 +1,0 @@
-"""The loops that count inside a task. Nothing here imports Spark."""

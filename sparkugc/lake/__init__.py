@@ -1,1 +1,0 @@
-"""Reading input and publishing output: the only code that knows paths and formats."""

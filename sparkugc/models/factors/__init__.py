@@ -1,0 +1,1 @@
+"""The factor models: their equations, and the one trainer that fits them across partitions."""

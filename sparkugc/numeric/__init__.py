@@ -1,1 +1,0 @@
-"""Array helpers that every stage's tasks share. Nothing here imports Spark."""

@@ -1,0 +1,1 @@
+"""Publishing tables and models, in each table format, and their retention."""

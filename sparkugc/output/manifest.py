@@ -1,0 +1,158 @@
+"""current.json: which run each table of each date belongs to. Replacing this file is the commit."""
+
+import json
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from sparkugc.errors import InputError
+from sparkugc.output.layout import LIST_TABLES
+from sparkugc.output.storage import Storage
+
+FORMAT_VERSION = 1
+FILE = "current.json"
+# The stored model has an entry like a table's, but no folder by date.
+MODEL = "model"
+# What these commands publish does not depend on the night's model, so a whole run leaves it standing.
+SIDE_COMMANDS = ("features", "evaluate")
+
+
+@dataclass(frozen=True)
+class Entry:
+    run_id: str
+    run_date: str
+    command: str
+
+    def folder(self, table: str = "") -> str:
+        return f"_runs/{self.run_id}/{table}".rstrip("/")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    current: Entry | None = None
+    dates: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    # Runs that a rollback to an earlier date has passed over. Their dates stay in the tables.
+    withdrawn: frozenset[str] = frozenset()
+    format: str = "parquet"
+    database: str | None = None
+
+    @classmethod
+    def read(cls, storage: Storage) -> Manifest | None:
+        """None where the file is missing, or as empty as a crash leaves it."""
+        if not (storage.exists(FILE) and (text := storage.read(FILE).strip(b"\0"))):
+            return None
+        try:
+            stored = json.loads(text)
+            require_known_format(stored, storage.url(FILE), FORMAT_VERSION)
+            dates = {
+                day: {table: Entry(run_date=day, **entry) for table, entry in tables.items()}
+                for day, tables in stored["dates"].items()
+            }
+            current = Entry(stored["run_id"], stored["run_date"], stored["command"])
+            withdrawn = frozenset(stored.get("withdrawn", ()))
+            return cls(current, dates, withdrawn, stored.get("format", "parquet"), stored.get("database"))
+        except ValueError, KeyError, TypeError:
+            raise InputError(
+                f"output.path: {storage.url(FILE)} is not sparkugc's, or is damaged. Choose another folder, "
+                "or delete a damaged file, which the next run then rebuilds."
+            ) from None
+
+    def write(self, storage: Storage, describe: Callable[[str], dict[str, Any]]) -> None:
+        assert self.current
+        latest: dict[str, dict[str, Any]] = {
+            table: asdict(entry) | {"path": entry.folder(table)} for table, entry in self.latest().items()
+        }
+        model = latest.pop(MODEL, None)
+        for table, entry in latest.items():
+            names = storage.children(entry["path"])
+            entry |= {"files": [f"{entry['path']}/{name}" for name in names if name.endswith(".parquet")]}
+            entry |= describe(table)
+        dates = {
+            day: {table: {"run_id": entry.run_id, "command": entry.command} for table, entry in entries.items()}
+            for day, entries in sorted(self.dates.items())
+        }
+        stored = {
+            "format_version": FORMAT_VERSION,
+            **asdict(self.current),
+            "format": self.format,
+            "database": self.database,
+            "tables": latest,
+            MODEL: model,
+            "dates": dates,
+            "withdrawn": sorted(self.withdrawn & {entry.run_id for entry in self.entries()}),
+        }
+        storage.write(FILE, json.dumps(stored, indent=1).encode())
+
+    def entries(self) -> Iterable[Entry]:
+        return (entry for entries in self.dates.values() for entry in entries.values())
+
+    def after(self, run: Entry, tables: list[str]) -> Manifest:
+        """With this run's tables in place of the date's earlier ones."""
+        earlier = self.dates.get(run.run_date, {})
+        if run.command == "exclude":
+            # The tables lose some rows, and stay what their own command made them.
+            same = {table: replace(run, command=earlier.get(table, run).command) for table in tables}
+            # Readers notice new tables by the current run's id.
+            current = next((same[table] for table in tables if earlier.get(table) == self.current), self.current)
+            return replace(self, current=current or run, dates=self.dates | {run.run_date: earlier | same})
+        kept = _outlasting(earlier, tables)
+        dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
+        if run.command == "rollback":
+            later = {e.run_id for e in self.entries() if e.run_date > run.run_date and e.command not in SIDE_COMMANDS}
+            return replace(self, current=run, dates=dates, withdrawn=self.withdrawn | later)
+        return replace(self, current=max(run, self.current or run, key=_precedence), dates=dates)
+
+    def withdrawing_after(self, last_date: str) -> Manifest:
+        """Release 0.4.0 and before took any date, and a mistyped one would stay current until it came."""
+        misdated = {entry.run_id for entry in self.entries() if entry.run_date > last_date}
+        if not self.current or not misdated:
+            return self
+        withdrawn, current = self.withdrawn | misdated, self.current
+        if current.run_id not in misdated:
+            return replace(self, withdrawn=withdrawn)
+        good = sorted((entry for entry in self.entries() if entry.run_id not in withdrawn), key=lambda e: e.run_id)
+        return replace(self, withdrawn=withdrawn, current=max(reversed(good), key=_precedence, default=None))
+
+    def latest(self) -> dict[str, Entry]:
+        """Each table's newest date."""
+        latest: dict[str, Entry] = {}
+        for entries in self._good().values():
+            latest = _outlasting(latest, entries) | entries
+        return latest
+
+    def newest(self, table: str, up_to: str) -> Entry | None:
+        """The last good run up to the date that has this table, or a MODEL."""
+        return next(iter(self.history(table, up_to)), None)
+
+    def history(self, table: str, up_to: str) -> list[Entry]:
+        """All such runs, the newest first."""
+        return [entries[table] for day, entries in self._good().items() if day <= up_to and table in entries][::-1]
+
+    def _good(self) -> dict[str, dict[str, Entry]]:
+        return {
+            day: {table: entry for table, entry in entries.items() if entry.run_id not in self.withdrawn}
+            for day, entries in sorted(self.dates.items())
+        }
+
+
+def _precedence(run: Entry) -> tuple[bool, str]:
+    """Readers take the current run for the one whose lists they serve, so features and evaluations give way."""
+    return run.command not in SIDE_COMMANDS, run.run_date
+
+
+def _outlasting(earlier: dict[str, Entry], tables: Collection[str]) -> dict[str, Entry]:
+    """New lists end all earlier lists, and a new model all tables of an earlier one, so that none lingers
+    after its setting is switched off."""
+    return {
+        table: entry
+        for table, entry in earlier.items()
+        if entry.command in SIDE_COMMANDS or ("recommendations" if table in LIST_TABLES else MODEL) not in tables
+    }
+
+
+def require_known_format(stored: dict[str, int], url: str, newest: int) -> None:
+    if stored["format_version"] > newest:
+        raise InputError(
+            f"{url} has format version {stored['format_version']}, and this release reads up to "
+            f"{newest}. Upgrade sparkugc."
+        )

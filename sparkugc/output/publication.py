@@ -1,0 +1,122 @@
+"""Publishing a run whole or not at all.
+
+A run's tables are written once, under `_runs/RUN_ID`, and never change: current.json points there.
+The tables by date get their copies just before current.json is replaced. A journal names
+the run in progress, so that whoever next holds the lock can undo one that was killed, or, if it
+had got as far as current.json, move the catalog's `latest_` after it.
+"""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+from pyspark.sql.types import StructField
+
+from sparkugc.config.secrets import redact
+from sparkugc.data.reading.faults import last_line
+from sparkugc.errors import GateError, InputError
+from sparkugc.output.layout import JOURNAL
+from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
+from sparkugc.output.output import Output
+from sparkugc.output.runs import RunRecord
+from sparkugc.progress import log
+
+TABLES_WITH_ID = {"user_id": ("recommendations", "user_vectors", "coverage"), "item_id": ("fallback", "popularity")}
+
+
+class Publication:
+    def __init__(self, output: Output, run: Entry, before: Manifest) -> None:
+        self.output, self.storage, self.run, self.before = output, output.storage, run, before
+        self.tables: list[str] = []
+
+    def add(self, table: str, frame: DataFrame) -> None:
+        self.storage.write_table(frame.withColumn("run_id", F.lit(self.run.run_id)), self.run.folder(table))
+        self.tables.append(table)
+
+    def check_id_types(self, *ids: StructField) -> None:
+        """A table whose dates differ in a column's type could no longer be read whole."""
+        latest = self.before.latest()
+        if self.before.dates.keys() <= {self.run.run_date}:
+            return
+        for field in ids:
+            table = next((name for name in TABLES_WITH_ID[field.name] if name in latest), None)
+            published = table and self.storage.read_table(latest[table].folder(table)).schema[field.name]
+            if published and (then := published.dataType.simpleString()) != (now := field.dataType.simpleString()):
+                raise InputError(
+                    f"{field.name} is {now} in the input, and {then} in the published tables. "
+                    "Cast it in an input query, or choose another output."
+                )
+
+
+@contextmanager
+def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Publication]:
+    """Publish the tables added in the block when it ends well. The caller holds the lock."""
+    storage, shelf, day = output.storage, output.shelf, run.run_date
+    _settle_unfinished(output, RunRecord(), "failed", "The run was killed.")
+    before = output.manifest()
+    if before.current and not Manifest.read(storage):
+        log.warning("%s was missing, and has been rebuilt from the records of the runs.", storage.url(FILE))
+        before.write(storage, shelf.describe)
+    if output.database or output.format != "parquet":
+        shelf.refuse_foreign("runs", "", before)
+    _write_journal(output, run, [], [])
+    publication = Publication(output, run, before)
+    try:
+        yield publication
+        after = before.withdrawing_after(output.last_date).after(run, publication.tables)
+        changed, moved = (
+            _differing(before.dates.get(day, {}), after.dates[day]),
+            _differing(before.latest(), after.latest()),
+        )
+        for table in changed:
+            shelf.refuse_foreign(table, day, before)
+        _write_journal(output, run, changed, moved)
+        shelf.install(day, changed, after)
+        record.write(shelf, run, "published")
+        after.write(storage, shelf.describe)
+        _point_latest(output, moved, after)
+    except BaseException as error:
+        reason = redact(str(error).strip())[:2000] or type(error).__name__
+        try:
+            # After a long stall the journal may be another run's.
+            storage.check_lock()
+            _settle_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
+        except Exception as second:
+            log.warning("The output could not be tidied, which the next run will do: %s", last_line(second))
+        raise
+    storage.delete(JOURNAL)
+    log.info("Published run %s for %s in %s.", run.run_id, run.run_date, output.database or storage.root)
+
+
+def _settle_unfinished(output: Output, record: RunRecord, status: str, reason: str) -> None:
+    storage = output.storage
+    if not storage.exists(JOURNAL):
+        return
+    journal, committed = json.loads(storage.read(JOURNAL)), output.manifest()
+    run = Entry(**journal["run"])
+    if run.run_id in {entry.run_id for entry in committed.entries()}:
+        _point_latest(output, journal.get("moving", []), committed)
+    else:
+        # First, because a full disk needs the room.
+        storage.delete(run.folder())
+        output.shelf.install(run.run_date, journal["swapping"], committed)
+        record.write(output.shelf, run, status, reason)
+    storage.delete(JOURNAL)
+
+
+def _differing(old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:
+    return [table for table in old | new if table != MODEL and old.get(table) != new.get(table)]
+
+
+def _point_latest(output: Output, tables: list[str], manifest: Manifest) -> None:
+    latest = manifest.latest()
+    for table in tables:
+        output.shelf.point_latest(table, latest.get(table))
+    output.shelf.point_latest("runs", manifest.current)
+
+
+def _write_journal(output: Output, run: Entry, swapping: list[str], moving: list[str]) -> None:
+    output.storage.write(JOURNAL, json.dumps({"run": asdict(run), "swapping": swapping, "moving": moving}).encode())

@@ -1,0 +1,59 @@
+"""Removing old runs. It goes by the runs' own records, so it touches nothing that no run wrote."""
+
+from dataclasses import replace
+from datetime import date, timedelta
+
+from sparkugc.output.layout import TABLES, report_file
+from sparkugc.output.manifest import SIDE_COMMANDS, Entry, Manifest
+from sparkugc.output.output import Output
+from sparkugc.output.runs import read_record, recorded_runs
+from sparkugc.output.table_writers import Shelf
+from sparkugc.progress import log
+
+
+def remove_expired(output: Output, keep_days: int, just_published: Entry, replaced: Manifest) -> None:
+    """Days count back from the current run's date. The tables and the model that are being served stay.
+
+    `replaced` is what readers saw until just now. The caller holds the lock. If this is killed, the next run
+    finishes it.
+    """
+    storage, shelf, before = output.storage, output.shelf, output.manifest()
+    assert before.current
+    last_expired = (date.fromisoformat(before.current.run_date) - timedelta(days=keep_days)).isoformat()
+    served = [entry for entry in before.latest().values() if entry.command not in SIDE_COMMANDS]
+    stored = set(storage.children("_runs")) - {entry.run_id for entry in (*served, before.current, just_published)}
+    old = recorded_runs(shelf, lambda day: not last_expired < day <= output.last_date)
+    # A run of a later date than tomorrow was mistyped only if it was so when it ran. Else today's clock is slow.
+    old = {run_id: day for run_id, day in old.items() if day <= last_expired or _was_misdated(shelf, run_id, day)}
+    if not old:
+        return
+    expired = {run_id: day for run_id, day in old.items() if run_id in stored}
+    dates = {
+        day: kept
+        for day, entries in before.dates.items()
+        if (kept := {table: entry for table, entry in entries.items() if entry.run_id not in expired})
+    }
+    after = replace(before, dates=dates)
+    after.write(storage, shelf.describe)
+    for run_id, day in expired.items():
+        own = set(TABLES).intersection(storage.children(f"_runs/{run_id}"))
+        shelf.install(day, sorted(own - dates.get(day, {}).keys()), after)
+        for table in own - after.latest().keys():
+            shelf.point_latest(table, None)
+    # Every night, since what an earlier one removed has had to wait for the queries of its time.
+    for table in TABLES:
+        if table != "runs":
+            shelf.purge(table)
+    # Purging may have ended the snapshots that it named.
+    after.write(storage, shelf.describe)
+    in_use = {entry.run_id for entry in replaced.latest().values() if shelf.has_snapshots}
+    for run_id in expired.keys() - in_use:
+        storage.delete(report_file(run_id))
+        storage.delete(f"_runs/{run_id}")
+    if expired:
+        log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)
+
+
+def _was_misdated(shelf: Shelf, run_id: str, day: str) -> bool:
+    # Tomorrow in the site's time zone may be two days after the date in UTC.
+    return date.fromisoformat(day) > read_record(shelf, Entry(run_id, day, ""))["started_at"].date() + timedelta(days=2)

@@ -1,0 +1,174 @@
+"""Delta and Iceberg tables, in which replacing a date is one commit."""
+
+import time
+from abc import abstractmethod
+from hashlib import sha256
+from typing import Any
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.data.reading.columns import backticked
+from sparkugc.engine.connectors import CLASSES
+from sparkugc.engine.jvm import iceberg_table
+from sparkugc.engine.session import sql_settings, task_slots
+from sparkugc.errors import InputError
+from sparkugc.output.catalog import MARK, Catalog
+from sparkugc.output.manifest import Entry, Manifest
+from sparkugc.output.storage import FILE_BY_FILE, Storage
+from sparkugc.output.table_writers import Shelf, date_folder
+
+# How long a query may go on reading a snapshot after it has been replaced. It ends before the next night.
+QUERY_HOURS = 12
+
+
+class TableFormat(Shelf):
+    """In `catalog` if there is one, and else in the folder OUTPUT/T."""
+
+    has_snapshots = True
+    using: str
+    properties: dict[str, str]
+
+    def __init__(self, storage: Storage, catalog: Catalog | None) -> None:
+        super().__init__(storage)
+        self.catalog, self.names = catalog, catalog or self._by_path()
+
+    def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
+        if self.catalog:
+            self.catalog.refuse_foreign(table)
+        elif self.storage.children(table) and not (
+            self.names.exists(table) and self.names.is_marked(self.names.name(table))
+        ):
+            raise InputError(
+                f"output.path: {self.storage.url(table)} exists, and no run wrote it. Choose another folder."
+            )
+
+    def install(self, day: str, tables: list[str], manifest: Manifest) -> None:
+        for table in tables:
+            self.storage.check_lock()
+            if run := manifest.dates.get(day, {}).get(table):
+                self._replace(table, day, run.folder(table))
+            elif self.names.exists(table):
+                self.names.sql(f"DELETE FROM {self.names.name(table)} WHERE run_date = DATE {{}}", day)
+
+    def install_records(self, day: str) -> None:
+        self._replace("runs", day, date_folder(self.records, day))
+
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        if self.catalog:
+            self.catalog.point_view(table, run)
+
+    def read(self, table: str) -> DataFrame:
+        return self.spark.table(self.names.name(table))
+
+    def _replace(self, table: str, day: str, folder: str) -> None:
+        name, run_date = self.names.name(table), F.lit(day).cast("date")
+        with sql_settings(self.spark, FILE_BY_FILE):
+            rows = self.storage.read_table(folder, all_dates=table == "runs")
+            self.names.fit(name, rows.schema, self.using, **self.properties)
+            given = {column: F.col(column) for column in rows.columns} | {"run_date": run_date}
+            columns = (
+                given.get(field.name, F.lit(None).cast(field.dataType)).alias(field.name)
+                for field in self.read(table).schema
+            )
+            rows.select(*columns).writeTo(name).overwrite(F.col("run_date") == run_date)
+
+    @abstractmethod
+    def _by_path(self) -> Catalog: ...
+
+
+class DeltaPaths(Catalog):
+    def __init__(self, storage: Storage) -> None:
+        super().__init__(storage.spark, "delta")
+        self.storage = storage
+
+    def name(self, table: str) -> str:
+        return f"delta.{backticked(self.storage.url(table))}"
+
+    def exists(self, table: str) -> bool:
+        return any(name.endswith(".json") for name in self.storage.children(f"{table}/_delta_log"))
+
+
+class Delta(TableFormat):
+    using = "delta"
+
+    def __init__(self, storage: Storage, catalog: Catalog | None, keep_days: int | None) -> None:
+        super().__init__(storage, catalog)
+        # The log holds the least and greatest id of each file.
+        retention = {
+            "delta.logRetentionDuration": f"interval {keep_days} days",
+            "delta.deletedFileRetentionDuration": f"interval {QUERY_HOURS} hours",
+        }
+        self.properties = retention if keep_days else {}
+
+    def describe(self, table: str) -> dict[str, Any]:
+        return {"snapshot": self.spark.sql(f"DESCRIBE HISTORY {self.names.name(table)} LIMIT 1").collect()[0].version}
+
+    def purge(self, table: str) -> None:
+        if not self.names.exists(table):
+            return
+        settings = {
+            "spark.databricks.delta.retentionDurationCheck.enabled": "false",
+            # Otherwise 10,000 tasks list the table's few folders.
+            "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(task_slots(self.spark)),
+        }
+        with sql_settings(self.spark, settings):
+            self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN {QUERY_HOURS} HOURS")
+
+    def _by_path(self) -> Catalog:
+        return DeltaPaths(self.storage)
+
+
+class Iceberg(TableFormat):
+    using = "iceberg"
+    properties = {  # noqa: RUF012
+        # Otherwise all of a date's rows would be shuffled into one task, out of their order.
+        "write.distribution-mode": "none",
+        "write.metadata.metrics.default": "full",
+        "write.metadata.delete-after-commit.enabled": "true",
+    }
+
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        """A table, since not every Iceberg catalog has views."""
+        if not self.catalog:
+            return
+        name = self.catalog.name(f"latest_{table}")
+        if run is None or not self.catalog.exists(table):
+            self.spark.sql(f"DROP TABLE IF EXISTS {name} PURGE")
+            return
+        rows = self.read(table).where(
+            (F.col("run_date") == F.lit(run.run_date).cast("date")) & (F.col("run_id") == run.run_id)
+        )
+        writer = rows.writeTo(name).using(self.using)
+        for key, value in (self.properties | {MARK: "true"}).items():
+            writer = writer.tableProperty(key, value)
+        writer.createOrReplace()
+
+    def describe(self, table: str) -> dict[str, Any]:
+        return {"snapshot": iceberg_table(self.spark, self.names.name(table)).currentSnapshot().snapshotId()}
+
+    def purge(self, table: str) -> None:
+        for name in filter(self.names.exists, (table, f"latest_{table}")):
+            found = iceberg_table(self.spark, self.names.name(name))
+            # A file goes only with the snapshot that removed it, and the last snapshot always stays.
+            found.newAppend().commit()
+            # Iceberg goes by when a snapshot was made, but a query may have begun on it until it was replaced.
+            oldest_query = 1000 * (time.time() - 3600 * QUERY_HOURS)
+            made = [
+                at for snapshot in found.snapshots().iterator() if (at := snapshot.timestampMillis()) <= oldest_query
+            ]
+            if made:
+                found.expireSnapshots().expireOlderThan(max(made)).commit()
+
+    def _by_path(self) -> Catalog:
+        """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""
+        name = f"sparkugc_{sha256(self.storage.root.encode()).hexdigest()[:12]}"
+        properties = {
+            "": CLASSES["iceberg"],
+            ".type": "hadoop",
+            ".warehouse": self.storage.root,
+            ".cache-enabled": "false",
+        }
+        for key, value in properties.items():
+            self.spark.conf.set(f"spark.sql.catalog.{name}{key}", value)
+        return Catalog(self.spark, name)

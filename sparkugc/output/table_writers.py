@@ -1,0 +1,132 @@
+"""The tables by date that users query. Each date of each is a copy of a run's own files."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from pyspark.sql import DataFrame
+
+from sparkugc.errors import InputError
+from sparkugc.output.catalog import Catalog
+from sparkugc.output.manifest import Entry, Manifest
+from sparkugc.output.storage import Storage
+
+STAGING = "_staging"
+
+
+class Shelf(ABC):
+    # Where each run's record is first written.
+    records = "_runs/records"
+    # Whether a query goes on reading the state in which it found a table.
+    has_snapshots = False
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.spark = storage, storage.spark
+
+    @abstractmethod
+    def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
+        """Raise if installing this would replace something that no run wrote."""
+
+    @abstractmethod
+    def install(self, day: str, tables: list[str], manifest: Manifest) -> None:
+        """Make the date of these tables match the manifest, which may lack it. Safe to repeat."""
+
+    @abstractmethod
+    def install_records(self, day: str) -> None: ...
+
+    @abstractmethod
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        """Make the catalog's latest_T show this run's table."""
+
+    @abstractmethod
+    def read(self, table: str) -> DataFrame: ...
+
+    def describe(self, table: str) -> dict[str, Any]:
+        """What current.json says of the table, besides its files."""
+        return {}
+
+    def purge(self, table: str) -> None:
+        """Free the files that only the table's history holds, once no query can still be reading them."""
+        return
+
+
+class Folders(Shelf):
+    """Parquet, as OUTPUT/T/run_date=D. A catalog's partitions point at the runs' own files, which never change."""
+
+    records = "runs"
+
+    def __init__(self, storage: Storage, catalog: Catalog | None = None) -> None:
+        super().__init__(storage)
+        self.catalog = catalog
+
+    def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
+        if table not in manifest.dates.get(day, {}) and self.storage.children(date_folder(table, day)):
+            raise InputError(
+                f"output.path: {self.storage.url(date_folder(table, day))} exists, and current.json does not "
+                "know it. Move it away, or choose another folder."
+            )
+        if self.catalog:
+            self.catalog.refuse_foreign(table)
+
+    def install(self, day: str, tables: list[str], manifest: Manifest) -> None:
+        entries = manifest.dates.get(day, {})
+        (self._swap if self.storage.renames_folders else self._rewrite)(day, tables, entries)
+        for table in tables if self.catalog else ():
+            folders = {other: found[table].folder(table) for other, found in manifest.dates.items() if table in found}
+            self._register(table, day, folders)
+
+    def install_records(self, day: str) -> None:
+        if self.catalog:
+            days = [name.partition("=")[2] for name in self.storage.children(self.records)]
+            self._register("runs", day, {other: date_folder("runs", other) for other in days})
+
+    def point_latest(self, table: str, run: Entry | None) -> None:
+        if self.catalog:
+            self.catalog.point_view(table, run)
+
+    def read(self, table: str) -> DataFrame:
+        return self.storage.read_table(table, all_dates=True)
+
+    def _swap(self, day: str, tables: list[str], entries: Mapping[str, Entry]) -> None:
+        storage = self.storage
+        storage.delete(STAGING)
+        for table in entries.keys() & tables:
+            storage.copy_table(entries[table].folder(table), f"{STAGING}/new/{table}")
+        for table in tables:
+            folder = date_folder(table, day)
+            if storage.exists(folder):
+                storage.rename(folder, f"{STAGING}/old/{table}")
+            if table in entries:
+                storage.rename(f"{STAGING}/new/{table}", folder)
+            elif not storage.children(table):
+                storage.delete(table)
+        storage.delete(STAGING)
+
+    def _rewrite(self, day: str, tables: list[str], entries: Mapping[str, Entry]) -> None:
+        for table in tables:
+            folder = date_folder(table, day)
+            self.storage.delete(f"{folder}/_SUCCESS")
+            self.storage.delete(folder)
+            if table in entries:
+                self.storage.copy_table(entries[table].folder(table), folder)
+
+    def _register(self, table: str, day: str, folders: Mapping[str, str]) -> None:
+        catalog, storage = self.catalog, self.storage
+        assert catalog
+        name, is_new = catalog.name(table), not catalog.exists(table)
+        if day not in folders:
+            if not is_new:
+                catalog.sql(f"ALTER TABLE {name} DROP IF EXISTS PARTITION (run_date = {{}})", day)
+            return
+        catalog.fit(name, storage.read_table(folders[day]).schema, "parquet", storage.url(table))
+        for each in folders if is_new else [day]:
+            for change in (
+                "ADD IF NOT EXISTS PARTITION (run_date = {}) LOCATION {}",
+                "PARTITION (run_date = {}) SET LOCATION {}",
+            ):
+                catalog.sql(f"ALTER TABLE {name} {change}", each, storage.url(folders[each]))
+        self.spark.catalog.refreshTable(name)
+
+
+def date_folder(table: str, day: str) -> str:
+    return f"{table}/run_date={day}"

@@ -1,0 +1,1 @@
+"""The order of the stages, the gates, and the Python API."""

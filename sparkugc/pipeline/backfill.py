@@ -1,0 +1,45 @@
+"""`backfill`: the nightly job for a range of dates, in one application."""
+
+from contextlib import closing
+from dataclasses import replace
+from datetime import date, timedelta
+
+from sparkugc.data.build import held_inputs
+from sparkugc.data.reading.inputs import read_inputs
+from sparkugc.engine.exchange import Cluster
+from sparkugc.errors import GateError, InputError
+from sparkugc.output.manifest import Manifest
+from sparkugc.output.output import existing_output
+from sparkugc.pipeline import night as pipeline
+from sparkugc.progress import log
+
+
+def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
+    """The input is read and parsed once, and each date starts warm from the one before."""
+    spark, settings, last = last_night.spark, last_night.settings, last_night.day
+    manifest = output.manifest() if (output := existing_output(spark, settings)) else Manifest()
+    inputs = read_inputs(spark, settings, {})
+    if not inputs.events_have_times:
+        raise InputError("backfill needs times, and the log has none. Set input.interactions.time.")
+    wanted = []
+    for day in (first + timedelta(days=offset) for offset in range((last - first).days + 1)):
+        found = manifest.newest("recommendations", day.isoformat())
+        if is_due := last_night.force or not found or found.run_date != day.isoformat():
+            wanted.append(day)
+        if dry_run:
+            print(day, "run" if is_due else "skip: finished")
+    if dry_run or not wanted:
+        log.info("%d date(s) to run.", len(wanted))
+        return
+    refusals = []
+    with closing(Cluster(spark, settings.broadcast_rows)) as cluster:
+        inputs = held_inputs(cluster, inputs, settings, last)
+        for day in wanted:
+            try:
+                pipeline.run(replace(last_night, day=day, inputs=inputs))
+            except GateError as error:
+                # One bad day in the past is no reason to leave the later ones undone.
+                refusals.append(f"{day}: {error}")
+                log.warning(refusals[-1])
+    if refusals:
+        raise GateError("\n".join(refusals))

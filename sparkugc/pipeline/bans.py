@@ -1,0 +1,112 @@
+"""Applying today's bans to tables that an earlier run made."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from dataclasses import replace
+from datetime import date
+from itertools import groupby
+
+from pyspark.sql import DataFrame, Window
+from pyspark.sql import functions as F
+from pyspark.sql.types import StringType
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.reading.faults import explained
+from sparkugc.data.reading.inputs import read_bans, reading_settings
+from sparkugc.data.rules import Rules, keep_rules
+from sparkugc.engine.exchange import Cluster
+from sparkugc.engine.session import sql_settings
+from sparkugc.output.layout import LIST_TABLES
+from sparkugc.output.manifest import MODEL, Entry
+from sparkugc.output.output import Output
+from sparkugc.output.publication import publishing
+from sparkugc.output.runs import new_run, read_record
+from sparkugc.pipeline import gates
+from sparkugc.retrieval.job import without_reasons
+
+USER_COLUMNS, ITEM_COLUMNS = ("user_id", "creator_id"), ("item_id", "given_item_id", "similar_item_id")
+EXCLUSIONS = ("excluded_users", "excluded_items")
+
+
+def current_bans(cluster: Cluster, settings: Settings, tables: Iterable[DataFrame]) -> Rules:
+    """With ids of the types that these tables have. An items table adds `listed_items` and `excluded_items`."""
+    types = {field.name: field.dataType for table in tables for field in table.schema}
+    with sql_settings(cluster.spark, reading_settings(settings)):
+        bans = read_bans(cluster.spark, settings, *(types.get(name, StringType()) for name in ("user_id", "item_id")))
+        rules = keep_rules(cluster, bans.rules)
+        if bans.items is None:
+            return rules
+        with explained("input.items"):
+            items = cluster.keep(bans.items)
+    derived = {"listed_items": items}
+    if "excluded_users" in rules.tables:
+        derived["excluded_items"] = rules.within("excluded_users", items, "creator_id")
+    derived = {name: table.select("item_id").distinct() for name, table in derived.items()}
+    sizes = {name: table.count() for name, table in derived.items()}
+    return replace(rules, tables=rules.tables | derived, sizes=rules.sizes | sizes)
+
+
+def without_banned(frame: DataFrame, table: str, rules: Rules) -> DataFrame:
+    is_list, given = table in LIST_TABLES, frame
+    for rule, column in _exclusions(frame, rules, ITEM_COLUMNS):
+        frame = rules.without(rule, frame, column)
+    if not is_list:
+        return frame
+    for column in set(ITEM_COLUMNS).intersection(frame.columns):
+        frame = rules.within("listed_items", rules.without("blocked_items", frame, column), column)
+    if set(USER_COLUMNS) <= set(frame.columns):
+        frame = rules.without("blocked_creators", frame)
+    is_changed = frame is not given
+    # A reason may name an item that is banned by now. Lists of release 0.4.0 and before may lack the column.
+    if table == "recommendations" and (is_changed or "because_item_id" not in frame.columns):
+        frame = without_reasons(frame)
+        frame = frame.select(*(name for name in frame.columns if name != "run_id"), "run_id")
+    if not is_changed:
+        return frame
+    keys = LIST_TABLES[table].keys
+    ranked = frame.withColumn("rank", F.row_number().over(Window.partitionBy(*keys or ["run_id"]).orderBy("rank")))
+    return ranked.orderBy(*keys, "rank")
+
+
+def remove_excluded(output: Output, settings: Settings, just_published: Entry, force: bool) -> None:
+    """Earlier runs' tables that are still the latest may hold a user who has been excluded since.
+
+    Each such run's tables are published again without them, under their own date. The caller holds the lock.
+    """
+    if not settings.input.excluded_users:
+        return
+    storage, latest = output.storage, output.manifest().latest()
+    earlier = {
+        table: storage.read_table(run.folder(table))
+        for table, run in sorted(latest.items(), key=lambda entry: entry[1].run_id)
+        if table != MODEL and run != just_published and run.command != "evaluate"
+    }
+    if not earlier:
+        return
+    with closing(Cluster(storage.spark, settings.broadcast_rows)) as cluster:
+        rules = current_bans(cluster, settings, earlier.values())
+        rules = replace(rules, tables={name: rules.tables[name] for name in EXCLUSIONS if name in rules.tables})
+        for run, names in groupby(earlier, latest.__getitem__):
+            tables = {name: earlier[name] for name in names}
+            if not any(_holds_excluded(frame, rules) for frame in tables.values()):
+                continue
+            entry, record = new_run("exclude", settings, date.fromisoformat(run.run_date))
+            original = read_record(output.shelf, run)
+            record.inherit(original, {"excluded_users": rules.sizes["excluded_users"]})
+            with publishing(output, entry, record) as publication:
+                for name, frame in tables.items():
+                    publication.add(name, without_banned(frame, name, rules))
+                if "recommendations" in tables:
+                    # A broken export of bans could empty the lists.
+                    gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
+
+
+def _holds_excluded(frame: DataFrame, rules: Rules) -> bool:
+    named = _exclusions(frame, rules, (*ITEM_COLUMNS, "because_item_id"))
+    return any(not rules.within(rule, frame.select(column), column).isEmpty() for rule, column in named)
+
+
+def _exclusions(frame: DataFrame, rules: Rules, item_columns: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each of the frame's columns that an exclusion applies to, after the exclusion's name."""
+    for rule, columns in zip(EXCLUSIONS, (USER_COLUMNS, item_columns), strict=True):
+        yield from ((rule, column) for column in columns if rule in rules.tables and column in frame.columns)

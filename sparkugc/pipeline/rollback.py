@@ -1,0 +1,76 @@
+"""`rollback`: an earlier run's tables again, less whatever is blocked or excluded now."""
+
+from contextlib import closing
+from dataclasses import replace
+from datetime import date
+from itertools import islice
+
+from pyspark.sql import SparkSession
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.engine.exchange import Cluster
+from sparkugc.errors import InputError
+from sparkugc.output.layout import TABLES
+from sparkugc.output.manifest import MODEL, Entry
+from sparkugc.output.model_store import load_model, store_model
+from sparkugc.output.output import Output, open_output
+from sparkugc.output.publication import publishing
+from sparkugc.output.runs import new_run, read_record, recorded_runs
+from sparkugc.pipeline import gates
+from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
+from sparkugc.progress import log
+
+
+def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) -> None:
+    """It reads no interactions, since a broken log is the usual reason for it."""
+    output = open_output(spark, settings, may_create=False)
+    storage, target = output.storage, _find(output, run_id)
+    entry, record = new_run("rollback", settings, date.fromisoformat(target.run_date))
+    with storage.lock(), closing(Cluster(spark, settings.broadcast_rows)) as cluster:
+        lists = storage.read_table(target.folder("recommendations"))
+        rules = current_bans(cluster, settings, [lists])
+        users = lists.select("user_id").union(lists.select("creator_id")).distinct()
+        try:
+            rules.check_spelling(users, lists.select("item_id").distinct(), are_all=False)
+        except InputError as doubt:
+            # The lists lack whoever was banned before, so another user may merely resemble them.
+            if not force:
+                raise InputError(f"{doubt} For a rollback, --force will do.") from None
+            log.warning("Overridden by --force: %s", doubt)
+        with publishing(output, entry, record) as publication:
+            # A run that was killed as it published has only now been undone.
+            _find(output, run_id)
+            restored = read_record(output.shelf, target)
+            record.inherit(restored, dict.fromkeys(RULE_COLUMNS) | rules.sizes)
+            record.rolled_back_to = run_id
+            current = read_record(output.shelf, publication.before.latest().get("recommendations"))
+            gates.enforce(gates.check_sources(rules.sizes, restored, current, settings.gates), force)
+            stored = storage.children(target.folder())
+            for table in filter(stored.__contains__, TABLES):
+                publication.add(table, without_banned(storage.read_table(target.folder(table)), table, rules))
+            gates.enforce(gates.check_written_lists(publication, record, restored, settings.gates), force)
+            if MODEL in stored:
+                model = load_model(storage, target)
+                tables = {name: without_banned(table, name, rules) for name, table in model.tables.items()}
+                store_model(publication, replace(model, tables=tables))
+        remove_excluded(output, settings, entry, force)
+
+
+def _find(output: Output, run_id: str) -> Entry:
+    runs = {
+        other: Entry(other, day, "run")
+        for other, day in recorded_runs(output.shelf, lambda day: day <= output.last_date).items()
+    }
+
+    def is_usable(other: str) -> bool:
+        has_lists = other in runs and output.storage.children(runs[other].folder("recommendations"))
+        return bool(has_lists) and read_record(output.shelf, runs[other])["status"] == "published"
+
+    if not is_usable(run_id):
+        recent = ", ".join(islice(filter(is_usable, sorted(runs, reverse=True)), 3))
+        raise InputError(
+            f"--to: no published run {run_id!r} still has its lists in {output.storage.root}. "
+            f"The newest that do: {recent or 'none'}."
+        )
+    return runs[run_id]

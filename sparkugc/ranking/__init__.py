@@ -1,1 +1,0 @@
-"""Exact top N under the rules of eligibility. Only `job` imports Spark."""

@@ -1,1 +1,0 @@
-"""Fitting one factor model across partitions. Only `job` imports Spark."""
