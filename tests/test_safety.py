@@ -14,7 +14,7 @@ from logs import forum
 from pyspark.errors import AnalysisException
 
 import sparkugc
-from sparkugc import cli
+from sparkugc.cli import entry as cli
 from sparkugc.data.reading import sources
 from sparkugc.data.reading.faults import explained
 from sparkugc.engine.session import sql_settings
