@@ -22,6 +22,7 @@ WORK = {
     "partitions": "quality, a task's rows and a round's bytes at 1 and 32 partitions, without Spark",
     "retrieval": "the index against exact scoring on the vectors of the last run, without Spark",
     "executors": "a run on one executor and on two",
+    "overheads": "a run against a bare Spark job, and the bytes moved with 2 and with 64 task slots declared",
     "commands": "every command, model and interface",
     "devices": "training and scoring on the CPU and the GPU, without Spark",
 }

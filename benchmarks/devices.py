@@ -35,8 +35,12 @@ def main(site, options):
         for device in devices:
             timed_fit(log, device=device, epochs=1)
             for size in BATCH_SIZES:
-                seconds, (queries, keys, biases), course = timed_fit(log, device=device, batch_size=size, epochs=EPOCHS)
-                print(f"{device}, batch {size}: {seconds / EPOCHS:.2f} s an epoch, loss {course.curve[-1]['loss']:.4f}")
+                seconds, (queries, keys, biases), history = timed_fit(
+                    log, device=device, batch_size=size, epochs=EPOCHS
+                )
+                print(
+                    f"{device}, batch {size}: {seconds / EPOCHS:.2f} s an epoch, loss {history.curve[-1]['loss']:.4f}"
+                )
         for device in devices:
             report(device, lambda device=device: top_n(log, queries, [item_block(log, keys, biases)], device=device))
         if "cuda" in devices:

@@ -13,7 +13,7 @@ def main(site, options):
     for count in (1, 2):
         shutil.rmtree(site.output("executors"), ignore_errors=True)
         properties = {"spark.master": f"local-cluster[{count},1,{MEMORY_MB}]", "spark.executor.memory": f"{MEMORY_MB}m"}
-        job = sparkugc(site, "run", site.conf("executors", options.models[-1]), **properties)
+        job = sparkugc(site, "run", site.conf("executors", options.models[-1]), *site.date_option, **properties)
         # Left free, one executor's JVM and its Python would take a core each. The driver shares the executors' cores.
         run = measure(["taskset", "--cpu-list", ",".join(map(str, cores[:count])), *job])
         found.append({name: end - start for name, start, end in run.stages} | {"all": run.seconds})

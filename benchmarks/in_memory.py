@@ -6,21 +6,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from benchmarks.memory_log import fit_arrays
 from benchmarks.site import DIMENSIONS, TOP_N
-from sparkugc.engine.blocks import Block
-from sparkugc.engine.memory_exchange import InMemory
-from sparkugc.models.factors.arrays import fit_arrays
+from sparkugc.engine.sparse import Ragged
 from sparkugc.models.factors.equations import Abcprec
-from sparkugc.models.factors.export import Role
 from sparkugc.models.factors.plan import Plan
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.scan import Order, rank_users
+from sparkugc.retrieval.scan import Audience, ItemBlock, Order, rank_users
 
 JUDGED_USERS = 60_000
 
 
-def timed_fit(log, held_out_share=0, exchange=None, **settings):
-    """Seconds; queries, keys and biases; and the course. sim(u) is not part of training, and is a constant here."""
+def timed_fit(log, held_out_share=0, engine=None, **settings):
+    """Seconds; queries, keys and biases; and the history. sim(u) is not part of training, and is a constant here."""
     # As in a Spark task.
     torch.set_num_threads(1)
     held_out = np.random.default_rng(0).random(len(log.user)) < held_out_share
@@ -28,14 +26,14 @@ def timed_fit(log, held_out_share=0, exchange=None, **settings):
     plan = Plan(
         Abcprec(DIMENSIONS), len(log.user_ids), len(log.item_ids), len(log.user), **{"partitions": 1} | settings
     )
-    factors, course = fit_arrays(plan, log.user, log.item, log.creator, sim, held_out, exchange)
-    return time.perf_counter() - started, (factors[Role.CONSUMER][0], *factors[Role.ITEM]), course
+    factors, history = fit_arrays(plan, log.user, log.item, log.creator, sim, held_out, engine)
+    return time.perf_counter() - started, [factors[name] for name in ("consumer_vector", "vector", "bias")], history
 
 
 def ndcg_of_vectors(site, queries, keys, biases):
     log = site.indexed
     found = top_n(log, queries[:JUDGED_USERS], [item_block(log, keys, biases)], 10)
-    lists = {"user_id": log.user_ids[found["user"]], "item_id": log.item_ids[found["item"]], "rank": found["rank"]}
+    lists = {"user_id": log.user_ids[found["row"]], "item_id": log.item_ids[found["item"]], "rank": found["rank"]}
     return site.ndcg_at_10(pd.DataFrame(lists)).mean()
 
 
@@ -43,16 +41,16 @@ def item_block(log, keys, biases, number=0, blocks=1):
     count = len(keys)
     flags = dict.fromkeys(("shown", "scored"), np.ones(count, bool)) | {"fallback": np.zeros(count, np.float32)}
     columns = flags | {"item": np.arange(count, dtype=np.int32), "creator": log.creator, "vector": keys, "bias": biases}
-    return Block(number, "items", number, {name: array[number::blocks].copy() for name, array in columns.items()})
+    return ItemBlock({name: array[number::blocks].copy() for name, array in columns.items()}, {})
 
 
 def top_n(log, queries, catalogue, length=TOP_N, device="cpu"):
     """One ranking task, for the first users."""
     own = log.user < len(queries)
     users = {"user": np.arange(len(queries), dtype=np.int32), "scored": np.ones(len(queries), bool), "vector": queries}
-    history = {"user": log.user[own], "item": log.item[own], "events": np.ones(own.sum())}
-
-    def step(part, inbox):
-        return rank_users(FactorScorer(device), Order(length), part, inbox)
-
-    return InMemory().run(step, [Block(0, "users", 0, users), Block(0, "history", 0, history)], streamed=[catalogue])[0]
+    history = Ragged.sorted_from(
+        log.user[own], len(queries), {"item": log.item[own], "events": np.ones(own.sum())}, "item"
+    )
+    unblocked = Ragged(np.zeros(len(queries) + 1, np.int64), {"creator": np.empty(0, np.int32)})
+    audience = Audience(users, {"history": history, "blocked": unblocked})
+    return rank_users(FactorScorer(DIMENSIONS, device), Order(length), audience, catalogue)

@@ -50,6 +50,6 @@ if __name__ == "__main__":
         for name, count in (("warm", options.nights), ("cold", 0)):
             runs, lists = nights(spark, options.folder, events, Path(scratch, name), options.model, count)
             stages = pd.DataFrame(map(dict, runs.stage_seconds[runs.starting_model.notna() == bool(count)]))
-            training = stages.filter(["train", "blend"]).sum(axis=1)
+            training = stages.train
             quality = Site(options.folder, Path(scratch), []).ndcg_at_10(lists).mean()
             print(f"{name}: {len(training)} nights, training {training.median():.1f} s, nDCG@10 {quality:.4f}")

@@ -6,19 +6,19 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.in_memory import ndcg_of_vectors, timed_fit
 from sparkugc.config.loading import load_settings
-from sparkugc.data.splits import MOST_VALIDATED, VALIDATION_SHARE
+from sparkugc.data.log import MOST_VALIDATED, VALIDATION_SHARE
 from sparkugc.engine.blocks import of_kind
-from sparkugc.engine.memory_exchange import InMemory
+from sparkugc.engine.engine import InMemory
 
 
 class Counting(InMemory):
     """Notes the bytes that the last round addressed to each partition, and that each sent back."""
 
-    def run(self, step, *inputs, streamed=()):
-        made = super().run(step, *inputs, streamed=streamed)
-        if trained := of_kind(made, "trained"):
+    def run(self, step, tasks, *inputs):
+        made = super().run(step, tasks, *inputs)
+        if trained := of_kind(self.listed(made), "trained"):
             self.received, self.sent = Counter(), Counter()
-            for block in (block for blocks in inputs for block in blocks):
+            for block in self.listed(*inputs):
                 self.received[block.to] += size_of(block)
             for block in trained:
                 self.sent[block.sender] += size_of(block)
@@ -32,20 +32,20 @@ def size_of(block):
 def main(site, options):
     log, given = site.indexed, load_settings(site.conf("abcprec"), site.overrides).train
     for partitions in (1, 32):
-        exchange = Counting()
+        engine = Counting()
         with threadpool_limits(1):
-            seconds, vectors, course = timed_fit(
+            seconds, vectors, history = timed_fit(
                 log,
                 min(VALIDATION_SHARE, MOST_VALIDATED / len(log.user)),
-                exchange,
+                engine,
                 partitions=partitions,
                 **given.model_dump(include={"stopping"}, exclude_none=True),
             )
-        moved = exchange.received.total() + exchange.sent.total()
+        moved = engine.received.total() + engine.sent.total()
         print(
-            f"{len(exchange.sent)} partitions trained: nDCG@10 {ndcg_of_vectors(site, *vectors):.4f} "
-            f"after {len(course.curve)} rounds, "
-            f"{seconds:.0f} core-seconds; the largest receives {max(exchange.received.values()) / 2**20:.1f} MB, "
+            f"{len(engine.sent)} partitions trained: nDCG@10 {ndcg_of_vectors(site, *vectors):.4f} "
+            f"after {len(history.curve)} rounds, "
+            f"{seconds:.0f} core-seconds; the largest receives {max(engine.received.values()) / 2**20:.1f} MB, "
             f"and a round moves {moved / 2**20:.0f} MB",
             flush=True,
         )

@@ -28,6 +28,7 @@ class Measured:
     shuffles: list = field(default_factory=list)  # time, bytes
     disk: list = field(default_factory=list)  # time, bytes
     jobs: list = field(default_factory=list)  # the time at which each Spark job began
+    tasks: list = field(default_factory=list)  # stage, start, end
 
     def peaks(self, start=0, end=float("inf")):
         sampled = [sizes for at, sizes in self.memory if start <= at <= end + 0.5]
@@ -36,22 +37,18 @@ class Measured:
     def shuffled(self, start=0, end=float("inf")):
         return sum(size for at, size in self.shuffles if start <= at < end) >> 20
 
-    def print_stages(self, estimated):
-        """Stages that ran beside each other share their other figures. An estimate covers all of one name."""
+    def print_stages(self):
+        """Stages that ran beside each other share their other figures."""
         print(
             f"  {'':<26}{'seconds':>8}",
             *(f"{name + ' MB':>11}" for name in (*KINDS, "shuffle", "disk")),
             f"{'jobs':>11}",
         )
-        taken = Counter()
         for name, start, end in [*self.stages, ("all", time.time() - 10**9, float("inf"))]:
             disk = max((size for at, size in self.disk if start <= at <= end + DISK_SECONDS), default=0) >> 20
             jobs = sum(start <= at < end for at in self.jobs)
             figures = (f"{size:>11,}" for size in (*self.peaks(start, end), self.shuffled(start, end), disk, jobs))
             print(f"  {name:<26}{min(end - start, self.seconds):>8.1f}", *figures)
-            taken[name.split()[0]] += end - start
-        compared = (f"{name} {seconds:.0f} ({taken[name]:.0f})" for name, seconds in estimated.items())
-        print("  check says (and it took):", ", ".join(compared), flush=True)
 
 
 def event_log(folder):
@@ -72,7 +69,7 @@ def measure(arguments, events=None, scratch=()):
         found.printed += line
         if os.environ.get("VERBOSE"):
             print(line, end="", file=sys.stderr)
-        if done := re.search(r" ([\w ]+): done in (.*) s", line):
+        if done := re.search(r" ([\w /]+): done in (.*) s", line):
             found.stages.append((done[1], time.time() - float(done[2]), time.time()))
     if job.wait():
         sys.exit(found.printed[-5000:])
@@ -84,6 +81,10 @@ def measure(arguments, events=None, scratch=()):
             for kind in ("TaskEnd", "JobStart")
         )
         found.jobs += [job["Submission Time"] / 1000 for job in jobs]
+        found.tasks += [
+            (task["Stage ID"], *(task["Task Info"][f"{end} Time"] / 1000 for end in ("Launch", "Finish")))
+            for task in tasks
+        ]
         found.shuffles += [
             (
                 task["Task Info"]["Finish Time"] / 1000,
@@ -122,6 +123,9 @@ def _watch(job, samples):
             driver = psutil.Process(job.pid)
             sizes = Counter(driver=driver.memory_info().rss)
             for child in driver.children(recursive=True):
-                sizes |= Counter({"JVM" if child.name() == "java" else "task": child.memory_info().rss})
+                # Between its fork and the start of a helper program, a copy of the JVM has another name.
+                sizes |= Counter(
+                    {"task" if "python" in os.path.basename(child.exe()) else "JVM": child.memory_info().rss}
+                )
             samples.append((time.time(), sizes))
         time.sleep(0.5)

@@ -12,10 +12,9 @@ from threadpoolctl import threadpool_limits
 from benchmarks.in_memory import item_block, top_n
 from benchmarks.processes import measure, sparkugc
 from benchmarks.site import DIMENSIONS, TOP_N
-from sparkugc.engine.blocks import of_kind
-from sparkugc.retrieval.approximate import TRIED_USERS, VALUES_PER_INDEX
+from sparkugc.retrieval.approximate import INDEX_BYTES, TRIED_USERS
+from sparkugc.retrieval.catalogue import GROUP_BYTES
 from sparkugc.retrieval.index import Trial, index_block
-from sparkugc.retrieval.job import VALUES_PER_BLOCK
 
 USERS, BRUTE_FORCE_USERS = 50_000, 512
 
@@ -40,8 +39,8 @@ def main(site, options):
     tried = np.unique(log.user)[-TRIED_USERS:]
     own, queries, tried_queries = np.isin(log.user, tried), queries[: min(USERS, tried[0])], queries[tried]
 
-    def blocks_of(values):
-        count = ceil((DIMENSIONS + 8) * len(keys) / values)
+    def blocks_of(size):
+        count = ceil((4 * DIMENSIONS + 64) * len(keys) / size)
         return [item_block(log, keys, biases, number, count) for number in range(count)]
 
     def timed(work):
@@ -50,11 +49,11 @@ def main(site, options):
 
     torch.set_num_threads(1)
     with threadpool_limits(1):
-        small, large = blocks_of(VALUES_PER_BLOCK), blocks_of(VALUES_PER_INDEX)
+        small, large = blocks_of(GROUP_BYTES), blocks_of(INDEX_BYTES)
         trial = Trial(tried_queries, np.searchsorted(tried, log.user[own]), log.item[own], TOP_N, len(large))
-        made, building = timed(lambda: [made for block in large for made in index_block(trial, block.to, block.arrays)])
-        indexed = [block for block in made if block.kind != "trial"]
-        top_n(log, queries[:10], indexed[:2]), top_n(log, queries[:10], small[:1])
+        made, building = timed(lambda: [next(index_block(trial, 0, block.items)) for block in large])
+        indexed = [block._replace(extra={"index": index.arrays}) for block, index in zip(large, made, strict=True)]
+        top_n(log, queries[:10], indexed[:1]), top_n(log, queries[:10], small[:1])
         (exact, scanning), (found, searching) = (
             timed(lambda each=each: top_n(log, queries, each)) for each in (small, indexed)
         )
@@ -64,13 +63,13 @@ def main(site, options):
                 for tile in np.split(queries[:BRUTE_FORCE_USERS], 8)
             ]
         )
-    recall = np.isin(*(lists["user"].astype(np.int64) << 32 | lists["item"] for lists in (exact, found))).mean()
+    recall = np.isin(*(lists["row"].astype(np.int64) << 32 | lists["item"] for lists in (exact, found))).mean()
     each = {
         "the index": searching / len(queries),
         "the exact scan": scanning / len(queries),
         "torch's product and topk": brute / BRUTE_FORCE_USERS,
     }
     print(f"{len(keys):,} items, {len(queries):,} users: recall {recall:.3f}; built in {building:.0f} s")
-    print(f"  {sum(len(block['item']) for block in of_kind(indexed, 'index')):,} items are in the index")
+    print(f"  {sum(len(block['item']) for block in made):,} items are in the index")
     for name, seconds in each.items():
         print(f"  {name}: {seconds * 1e6:,.0f} µs a user, {seconds / each['the index']:.1f} times the index's")

@@ -1,16 +1,13 @@
 """Whole runs, from Parquet to Parquet, with the start of the process."""
 
 import json
-import os
 import shutil
 
-import numpy as np
 import pandas as pd
 
 from benchmarks.peers import python_for
 from benchmarks.processes import event_log, measure, sparkugc
-from sparkugc.config.loading import load_settings
-from sparkugc.pipeline.cost import Workload, estimate_seconds
+from benchmarks.replay import seconds_on
 
 
 def run_night(site, model, name, events):
@@ -30,10 +27,12 @@ def run_night(site, model, name, events):
     print(f"{found.seconds:.1f} s, nDCG@10 {quality.mean():.4f} ± {quality.sem():.4f}")
     print(f"  the top 10s show {lists.item_id.nunique():,} items of {lists.creator_id.nunique():,} creators")
     print("  chose", ", ".join(f"{name} {value:.3g}" for name, value in [*run.chosen, *run.approximations]))
-    lengths, settings = np.bincount(site.indexed.user), load_settings(site.conf(model), site.overrides)
-    companions = int(np.sum(lengths * (lengths - 1) * (lengths <= settings.naive_bayes.max_history)))
-    work = Workload(run.users, run["items"], run.pairs, run.lists, companions, os.cpu_count())
-    found.print_stages(estimate_seconds(work, settings))
+    found.print_stages()
+    on_64 = seconds_on(64, found.tasks, found.seconds)
+    print(
+        f"  its tasks, dealt out over 64 cores, take {on_64:.0f} s: {found.seconds / on_64:.1f} times as fast",
+        flush=True,
+    )
     return found.seconds, quality
 
 

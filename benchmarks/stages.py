@@ -1,7 +1,6 @@
 """Single stages in a warm session, each up to its table in Parquet."""
 
 import time
-from dataclasses import replace
 from statistics import median
 
 import numpy as np
@@ -12,9 +11,9 @@ from benchmarks.implicit_process import call_implicit
 from sparkugc import Community
 from sparkugc.config.loading import load_settings
 from sparkugc.engine.session import start_spark
-from sparkugc.features.shared import Features
+from sparkugc.features.cache import Features
 from sparkugc.models.registry import recommender_for
-from sparkugc.progress import Progress
+from sparkugc.pipeline.tables import by_id
 
 
 def joined_similarity(pairs, items):
@@ -59,7 +58,7 @@ def main(site, options):
             print(f"{name}: {own:.1f} s; {peer}: {theirs:.1f} s; {theirs / own:.1f} times as fast", flush=True)
 
         def feature(name):
-            return lambda: dataset.with_ids(Features(dataset, Progress()).table(name, counting))
+            return lambda: by_id(dataset, name, Features(dataset.log, settings).table(name, counting)).frame
 
         def plain(join):
             """After a first run on a tenth of the users."""
@@ -73,16 +72,13 @@ def main(site, options):
         users = community.table("user_vectors").dropna().toPandas().set_index("user_id").consumer_vector
         queries = np.zeros((len(site.indexed.user_ids), settings.model.dimensions), np.float32)
         queries[site.indexed.user_ids.get_indexer(users.index)] = np.stack(users)
-        # The peer, too, starts from factors in memory.
-        tables = {name: dataset.cluster.keep(table) for name, table in community.model.tables.items()}
-        community.model = replace(community.model, tables=tables)
         keys = np.stack(items.vector, dtype=np.float32)
         theirs = call_implicit(site, "write_lists", queries, keys, site.output("implicit"))
         compare("top N", lambda: community.table("recommendations"), "implicit", theirs)
 
         if options.top_n_only:
             return
-        counting = recommender_for("blend").counting(settings, dataset.item_count)
+        counting = recommender_for("blend").counting(settings, dataset.log.items.count)
         made = dataset.items.select("item", "creator").where("creator >= 0")
         compare("sim(u)", feature("role_similarity"), "joins", plain(lambda pairs: joined_similarity(pairs, made)))
         theirs = plain(lambda pairs: joined_cooccurrence(pairs, counting))

@@ -12,7 +12,7 @@ from benchmarks.generate import BY_CREATOR, BY_TOPIC, FOLLOWED, TASTES_PER_USER,
 from benchmarks.site import NEXT_NIGHT
 
 # Each shape's events.
-SHAPES = {"site-small": 1_000_000, "site": 10_000_000, "site10": 100_000_000}
+SHAPES = {"site-tiny": 16_000, "site-small": 1_000_000, "site": 10_000_000, "site10": 100_000_000}
 DAYS, FIRST_DAY = 180, date(2024, 1, 1)
 EVENTS_PER_USER, EVENTS_PER_ITEM = 50, 20
 CREATING = 0.4

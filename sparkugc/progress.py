@@ -1,42 +1,60 @@
-"""Stage times, and word of long stages while they run."""
+"""Stage times, and word of the stages while they run: a bar on a terminal, and one line for each in a log."""
+
+__lazy_modules__ = ["tqdm"]
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from tqdm import tqdm
+
 log = logging.getLogger("sparkugc")
 
-HEARTBEAT_SECONDS = 15
+REDRAW_SECONDS = 0.5
+BAR = "{desc}: {bar:20} {n} of {total} tasks, {elapsed}"
 
 
 class Progress:
-    """Without `describe_tasks` it says nothing, for stages inside a larger one."""
+    """`count_tasks` gives the running Spark stages' finished tasks, and all. Without it, this says nothing."""
 
-    def __init__(self, describe_tasks: Callable[[], str] | None = None) -> None:
+    def __init__(self, count_tasks: Callable[[], tuple[int, int]] | None = None) -> None:
+        # A stage inside another is named OUTER/INNER.
         self.seconds: dict[str, float] = {}
-        # What the stages estimated in place of computing it, for the run's record.
-        self.figures: dict[str, float] = {}
-        self._describe_tasks = describe_tasks
+        self._count_tasks = count_tasks
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        if (describe_tasks := self._describe_tasks) is None:
-            yield
-            return
-        start = time.perf_counter()
-        finished = threading.Event()
-
-        def beat() -> None:
-            while not finished.wait(HEARTBEAT_SECONDS):
-                log.info("%s: %.0f s so far%s", name, time.perf_counter() - start, describe_tasks())
-
-        threading.Thread(target=beat, daemon=True).start()
+        start, finished, is_shown = time.perf_counter(), threading.Event(), self._count_tasks and "/" not in name
+        bar = threading.Thread(target=self._draw, args=(name, finished), daemon=True)
+        if has_bar := is_shown and sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            bar.start()
         try:
             yield
         finally:
             finished.set()
+            if has_bar:
+                bar.join()
         elapsed = time.perf_counter() - start
-        self.seconds[name] = self.seconds.get(name, 0) + elapsed
-        log.info("%s: done in %.1f s", name, elapsed)
+        if self._count_tasks:
+            self.seconds[name] = self.seconds.get(name, 0) + elapsed
+            log.log(logging.INFO if is_shown else logging.DEBUG, "%s: done in %.1f s", name, elapsed)
+
+    def _draw(self, name: str, finished: threading.Event) -> None:
+        assert self._count_tasks
+        with tqdm(desc=name, total=1, bar_format=BAR, leave=False) as bar:
+            while not finished.wait(REDRAW_SECONDS):
+                done, total = self._count_tasks()
+                if total:
+                    bar.n, bar.total = done, total
+                bar.refresh()
+
+
+class BarAwareHandler(logging.StreamHandler):  # type: ignore[type-arg]
+    """Writes its lines above the bars."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with tqdm.external_write_mode(file=self.stream):
+            super().emit(record)

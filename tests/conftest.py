@@ -25,3 +25,10 @@ def spark():
             "spark.driver.extraJavaOptions": "-XX:TieredStopAtLevel=1 -XX:ReservedCodeCacheSize=400m",
         }
     )
+
+
+@pytest.fixture
+def as_a_large_log(monkeypatch):
+    """A few hundred events then take several partitions, and several groups of the catalogue."""
+    monkeypatch.setattr("sparkugc.data.log.WORK_IN_ONE_TASK", 0)
+    monkeypatch.setattr("sparkugc.retrieval.catalogue.GROUP_BYTES", 1)

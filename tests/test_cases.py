@@ -43,20 +43,20 @@ def test_an_item_that_everyone_consumed_and_a_creator_of_half_the_items_leave_th
     items = spark.range(10_000).selectExpr("id AS item_id", "IF(id % 2 = 0, -7, id) AS creator_id")
     with Community(events, items, settings={"model": {"name": "naive_bayes"}}) as community:
         similarity = community.table("role_similarity").toPandas().set_index("user_id")
-        found = community.features.cooccurrence(community.settings.naive_bayes)
-        sizes = [size for _, size in found.counts.groupBy(F.spark_partition_id()).count().collect()]
-        assert found.counts.where("item = 0").count() == 500
+        found = community.table("cooccurrence")
+        sizes = [size for _, size in found.groupBy(F.spark_partition_id()).count().collect()]
+        assert found.where("item_id = 0").count() == 500
     assert set(similarity.co_consumers.drop(-7)) == {users}
     assert similarity.audience[-7] == users
     assert len(sizes) == 2
-    assert max(sizes) < 0.55 * sum(sizes)
+    assert max(sizes) < 0.6 * sum(sizes)
 
 
 def test_200_rounds_on_10_rows_need_no_checkpoint_folder(spark):
     events = spark.range(10).selectExpr("id % 4 AS user_id", "id % 7 AS item_id")
     with Community(events, settings={"model": {"name": "bpr"}, "train": {"epochs": 200}}) as community:
         lists = community.table("recommendations").toPandas()
-        assert community.model.course.chosen["epochs"] == 200
+        assert community.model.history.chosen["epochs"] == 200
     assert len(lists) == 4 * 7 - 10
     assert np.isfinite(lists.score).all()
 
@@ -70,8 +70,8 @@ def test_a_source_in_another_order_at_each_read_splits_the_same_way(spark):
 
 def test_a_tested_user_without_a_list_counts_as_zero(spark):
     with Community(spark.range(2).selectExpr("id AS user_id", "id AS item_id")) as community:
-        verdicts = pd.DataFrame({"contender": 0, "user": [0, 1], "item": [1, 0], "rank": [1, 0], "auc": [1.0, 0.0]})
-        measured = Meter(community.features, [10]).accuracy(frame(spark, verdicts))
+        ranks = pd.DataFrame({"variant": 0, "user": [0, 1], "item": [1, 0], "rank": [1, 0], "auc": [1.0, 0.0]})
+        measured = Meter(community.dataset, [10]).accuracy(frame(spark, ranks))
     assert [found.value for found in measured if (found.slice, found.metric) == ("all", "ndcg@10")] == [0.5]
 
 

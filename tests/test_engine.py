@@ -1,11 +1,17 @@
 """The engine's contract, on Spark and in memory."""
 
+import subprocess
+import sys
+from contextlib import closing
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from logs import random_log
+from pyspark import TaskContext
 
+from sparkugc import Community
 from sparkugc.engine.blocks import Block, joined, of_kind, report
 from sparkugc.engine.engine import InMemory
 from sparkugc.engine.serialization import decode, encode
@@ -62,3 +68,60 @@ def test_a_program_gives_the_same_result_wherever_it_runs_and_frees_the_rest(spa
         engine.compute("failing", failing, given, in_one_task=way == "one task")
     engine.close()
     assert set(spark.sparkContext._jsc.getPersistentRDDs()) <= before
+
+
+@pytest.mark.parametrize("tasks", [2, 13])
+def test_each_partition_gets_a_task_of_its_own(spark, tasks):
+    def spread(task, batches):
+        return (Block(to, "any", 0, {}) for to in range(tasks))
+
+    def tell(partition, inbox):
+        yield report("task", partition, number=TaskContext.get().partitionId())
+
+    with closing(SparkEngine(spark)) as engine:
+        told = engine.keep("told", engine.run(tell, tasks, engine.read(spread, spark.range(0, 1, 1, 1)))).reports
+    assert sorted((each.sender, each["number"]) for each in told) == [(task, task) for task in range(tasks)]
+
+
+def test_a_task_uses_one_thread_in_every_library(spark):
+    def count_threads(task, batches):
+        import scipy.linalg  # noqa: F401
+        import threadpoolctl
+        import torch
+
+        yield report(
+            "threads",
+            0,
+            counts=[torch.get_num_threads(), *(pool["num_threads"] for pool in threadpoolctl.threadpool_info())],
+        )
+
+    with closing(SparkEngine(spark)) as engine:
+        (told,) = engine.keep("told", engine.read(count_threads, spark.range(0, 1, 1, 1))).reports
+    assert set(told["counts"]) == {1}
+
+
+@pytest.mark.usefixtures("as_a_large_log")
+def test_a_table_goes_from_ids_to_indices_and_back(spark):
+    rows = [("a stranger", [0.0, 0.0], 0), ("u1", [1.0, 2.0], 5), ("u25", None, 6), ("u9", [3.0, 4.0], 7)]
+    stored = spark.createDataFrame(rows, "user_id string, vector array<float>, number long")
+    with Community(*random_log(0).frames(spark)) as community:
+        dataset = community.dataset
+        table = dataset.from_frame(stored, "user", "table").only("table")
+        assert dataset.log.partitions == 2
+        assert list(map(tuple, dataset.by_id(table, "user", "vector vector, number long").frame.collect())) == rows[1:]
+
+
+@pytest.mark.parametrize(
+    ("modules", "absent"),
+    [
+        (
+            "sparkugc.models.factors.partition, sparkugc.models.registry",
+            "pyspark",
+        ),
+        ("sparkugc.cli", "pyspark"),
+        ("sparkugc.pipeline.night", "torch"),
+    ],
+)
+def test_numeric_code_and_settings_need_no_spark_and_the_driver_no_torch(modules, absent):
+    check = f"import sys, {modules}; print({absent!r} in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False"

@@ -17,23 +17,26 @@ from sklearn.metrics import average_precision_score, ndcg_score, precision_score
 
 from sparkugc import Community, InputError
 from sparkugc.config.loading import with_changes
-from sparkugc.config.schema import USUAL_CONTENDERS
-from sparkugc.engine.vectors import with_arrays
+from sparkugc.config.schema import USUAL_VARIANTS
 from sparkugc.evaluation import exhibits
-from sparkugc.evaluation.contenders import Contender, contenders, judge
 from sparkugc.evaluation.metrics import Meter
+from sparkugc.evaluation.variants import Variant, fit_and_score, model_variants
 from sparkugc.models.registry import recommender_for
-from sparkugc.retrieval import job
+from sparkugc.pipeline.tables import by_id
 
 
 def pairs_of(split, table):
-    return {tuple(row) for row in split.features.dataset.with_ids(table.select("user", "item")).collect()}
+    return {tuple(row) for row in split.dataset.with_ids(table.select("user", "item")).collect()}
 
 
 def parts_of(split):
     """The training pairs, those of them that validate, and the test pairs."""
-    pairs = split.features.dataset.pairs
-    return pairs_of(split, pairs), pairs_of(split, pairs.where("held_out")), pairs_of(split, split.truth)
+    pairs = split.dataset.pairs
+    return (
+        pairs_of(split, pairs),
+        pairs_of(split, pairs.where("held_out" if "held_out" in pairs.columns else "false")),
+        pairs_of(split, split.truth),
+    )
 
 
 def span(count):
@@ -99,25 +102,23 @@ def scores_by_definition(name, site, split, settings):
         scored = site.naive_bayes(settings.naive_bayes, {})
         scored = {user: {item: sum(terms.values()) for item, terms in own.items()} for user, own in scored.items()}
         return {user: {item: np.float32(scored[user].get(item, -np.inf)) for item in site.creator} for user in scored}
-    tables = recommender_for(name).fit(split.features, settings).tables
+    tables = recommender_for(name).fit(split.features, settings).blocks
     users, items = (
-        split.features.dataset.with_ids(with_arrays(tables[table])).dropna().collect()
-        for table in ("user_vectors", "item_vectors")
+        by_id(split.dataset, table, tables).frame.dropna().collect() for table in ("user_vectors", "item_vectors")
     )
     return {u.user_id: {i.item_id: np.dot(u.consumer_vector, i.vector) + i.bias for i in items} for u in users}
 
 
 @pytest.mark.parametrize("name", ["popularity", "naive_bayes", "fm"])
-def test_every_metric_in_every_slice_equals_its_definition(spark, monkeypatch, name):
-    monkeypatch.setattr(job, "PAIRS_PER_TASK", 120)
-    monkeypatch.setattr(job, "VALUES_PER_BLOCK", 400)
+@pytest.mark.usefixtures("as_a_large_log")
+def test_every_metric_in_every_slice_equals_its_definition(spark, name):
     log, cutoffs = random_log(len(name), events=400), [1, 5, 40]
     settings = {"model": {"name": name, "dimensions": 8}, "train": {"epochs": 3}, "evaluate": {"test_share": 0.3}}
     with Community(*log.frames(spark), settings=settings) as community, community.protocol.test_split(0) as split:
         training, _, truth = parts_of(split)
-        verdicts, _ = judge(split, Contender(name, community.settings), 40, split.features.dataset.cluster)
-        meter, verdicts = Meter(split.features, cutoffs), verdicts.withColumn("contender", F.lit(0))
-        found = {(m.slice, m.metric): m.value for m in meter.accuracy(verdicts) + meter.exposure(verdicts)}
+        ranks, _ = fit_and_score(split, Variant(name, community.settings), 40, split.dataset.frames)
+        meter, ranks = Meter(split.dataset, cutoffs), ranks.withColumn("variant", F.lit(0))
+        found = {(m.slice, m.metric): m.value for m in meter.accuracy(ranks) + meter.exposure(ranks)}
         site = Site(Log(pd.DataFrame(sorted(training), columns=["user_id", "item_id"]), log.items))
         scores = scores_by_definition(name, site, split, community.settings)
     assert found == pytest.approx(metrics_by_definition(site, truth, scores, cutoffs), abs=1e-9)
@@ -215,10 +216,10 @@ def test_the_next_day_needs_times(spark):
 
 def test_trending_is_left_out_of_a_drawn_protocol_only_where_no_models_are_named(spark):
     with Community(*random_log(0).frames(spark)) as community:
-        assert {entrant.name for entrant in contenders(community.protocol)} == set(USUAL_CONTENDERS) - {"trending"}
-        named = with_changes(community.settings, {"evaluate.models": list(USUAL_CONTENDERS)})
+        assert {variant.name for variant in model_variants(community.protocol)} == set(USUAL_VARIANTS) - {"trending"}
+        named = with_changes(community.settings, {"evaluate.models": list(USUAL_VARIANTS)})
         with pytest.raises(InputError, match="trending can only be judged"):
-            contenders(replace(community.protocol, settings=named))
+            model_variants(replace(community.protocol, settings=named))
 
 
 def test_the_exhibits_of_the_log_equal_their_definitions(spark):
@@ -226,7 +227,7 @@ def test_the_exhibits_of_the_log_equal_their_definitions(spark):
     site = Site(log)
     with Community(*log.frames(spark)) as community:
         histograms, shared = (
-            exhibits.similarity_histograms(community.features),
+            exhibits.similarity_histograms(community.dataset, community.features),
             exhibits.shared_items(community.dataset, 0),
         )
     for name, whole in (("H1", 0), ("H2", 1)):

@@ -5,8 +5,6 @@ from chispa import assert_df_equality
 from logs import Log, frame, random_log
 
 from sparkugc import Community
-from sparkugc.features import cooccurrence, role_similarity
-from sparkugc.retrieval import job
 
 
 def by_key(table, keys=1):
@@ -20,14 +18,6 @@ def close_to(expected):
     return {key: pytest.approx(value if isinstance(value, tuple) else (value,)) for key, value in expected.items()}
 
 
-@pytest.fixture
-def tiny_tasks(monkeypatch):
-    """Small enough that every stage needs several tasks and several streamed blocks."""
-    for module in (cooccurrence, role_similarity, job):
-        monkeypatch.setattr(module, "PAIRS_PER_TASK", 70)
-    monkeypatch.setattr(job, "VALUES_PER_BLOCK", 300)
-
-
 SETTINGS = [
     {},
     {"naive_bayes": {"panel": 0.4, "neighbours": 3, "estimate": "share", "count_repeats": True}, "broadcast_rows": 0},
@@ -38,7 +28,7 @@ SETTINGS = [
 ]
 
 
-@pytest.mark.usefixtures("tiny_tasks")
+@pytest.mark.usefixtures("as_a_large_log")
 @pytest.mark.parametrize("seed", range(len(SETTINGS)))
 def test_features_and_naive_bayes_equal_their_definitions(spark, seed):
     log = random_log(seed)

@@ -12,7 +12,6 @@ from logs import Log, Planted, forum, planted
 
 from sparkugc import Community
 from sparkugc.config.loading import parse_settings
-from sparkugc.models.blend import job
 from sparkugc.models.registry import recommender_for
 
 pytestmark = pytest.mark.usefixtures("spark")
@@ -80,7 +79,7 @@ def test_on_a_forum_with_years_of_archive_recent_items_come_before_dead_ones(spa
     whole = Log(pd.concat([events, old[0]]), pd.concat([log.items, old[1]]))
     settings = {"model": {"dimensions": 8}, "train": {"epochs": 2}, "recommend": {"top_n": 80}}
     with Community(*whole.frames(spark), date="2024-01-01", settings=settings) as community:
-        assert community.features.trending.half_life < 0.2
+        assert community.features.trending.figures["half_life"] < 0.2
         assert community.table("fallback").where("item_id >= 10000").isEmpty()
         assert np.mean(community.table("recommendations").toPandas().item_id >= 10_000) < 0.05
 
@@ -96,12 +95,11 @@ def test_later_events_and_items_change_nothing(nights, tmp_path):
 @pytest.mark.parametrize("has_times", [True, False])
 def test_a_log_of_noise_validates_at_chance(spark, monkeypatch, has_times):
     log = forum(users=600, days=8, events_a_day=900, noise=True)
-    # Without times, also across partitions of the graph.
-    monkeypatch.setattr(job, "EDGES_PER_TASK", 10**6 if has_times else 5000)
-    monkeypatch.setattr("sparkugc.models.blend.graph.MOST_SWEEPS", 2)
+    # Without times, also across partitions.
+    monkeypatch.setattr("sparkugc.data.log.WORK_IN_ONE_TASK", 10**6 if has_times else 0)
     settings = {"model": {"dimensions": 8}, "input": {"interactions": {} if has_times else {"time": False}}}
     with Community(*log.frames(spark), date="2024-01-01", settings=settings) as community:
-        found = community.model.course.validation
+        found = community.model.history.validation
         if not has_times:
             assert community.table("recommendations").count() == 600 * 100
     assert found["blend_lists"] > 80

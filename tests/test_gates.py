@@ -8,18 +8,20 @@ import numpy as np
 import pandas as pd
 import pytest
 from commands import command, current
-from logs import Log, forum, frame
+from logs import Log, forum
 
 from sparkugc.config.loading import parse_settings
 from sparkugc.config.schema import Gates
+from sparkugc.data.assembly import new_pairs_by_quarter
 from sparkugc.pipeline import gates
 
 CUT = datetime(2024, 1, 1, tzinfo=UTC)
 
 
-def volume_faults(spark, ages, cut=CUT, lag_hours=0, **settings):
+def volume_faults(ages, cut=CUT, lag_hours=0, **settings):
+    new_pairs = dict(zip(*new_pairs_by_quarter(np.array(ages)), strict=True))
     dataset = SimpleNamespace(
-        pairs=frame(spark, pd.DataFrame({"age": ages})), cut=int(cut.timestamp()) * 10**6, last_event_age=min(ages)
+        new_pairs=new_pairs, log=SimpleNamespace(cut=int(cut.timestamp()) * 10**6), last_event_age=min(ages)
     )
     before = cut - timedelta(days=1)
     last = {"run_id": "r", "events_before": before, "last_event_at": before - timedelta(hours=lag_hours)}
@@ -42,9 +44,9 @@ def volume_faults(spark, ages, cut=CUT, lag_hours=0, **settings):
         ([3, 0, 1, 0, 0, 2, 4, 0, 1] + [0] * 9, "new_events"),
     ],
 )
-def test_ordinary_quiet_days_pass_and_outages_do_not(spark, daily, gate):
+def test_ordinary_quiet_days_pass_and_outages_do_not(daily, gate):
     ages = [day + 0.5 for day, count in enumerate(reversed(daily)) for _ in range(count)]
-    assert [fault.split(":")[0] for fault in volume_faults(spark, ages)] == [f"gates.{gate}"] * bool(gate)
+    assert [fault.split(":")[0] for fault in volume_faults(ages)] == [f"gates.{gate}"] * bool(gate)
 
 
 @pytest.mark.parametrize(
@@ -59,11 +61,11 @@ def test_ordinary_quiet_days_pass_and_outages_do_not(spark, daily, gate):
         ((18, 24), (0, 24), 6, None),
     ],
 )
-def test_hours_that_are_missing_from_a_busy_day_are_noticed(spark, missing, open_hours, lag_hours, named):
+def test_hours_that_are_missing_from_a_busy_day_are_noticed(missing, open_hours, lag_hours, named):
     rng = np.random.default_rng(0)
     day, hour = rng.integers(40, size=4800), rng.uniform(*open_hours, 4800)
     is_kept = (day > 0) | (hour < missing[0]) | (hour >= missing[1])
-    faults = volume_faults(spark, (day + 1 - hour / 24)[is_kept], lag_hours=lag_hours)
+    faults = volume_faults((day + 1 - hour / 24)[is_kept], lag_hours=lag_hours)
     assert [named in fault for fault in faults] == [True] * bool(named)
 
 
@@ -78,11 +80,11 @@ def test_chance_and_daily_batches_make_no_gap():
     assert gates.longest_gap(batches[0], batches[1:], 0) is None
 
 
-def test_a_log_of_dates_passes_on_the_day_that_has_25_hours(spark):
+def test_a_log_of_dates_passes_on_the_day_that_has_25_hours():
     cut = datetime(2023, 10, 30, tzinfo=ZoneInfo("Europe/Berlin"))
     ages = [(cut.timestamp() - (cut - timedelta(days=day)).timestamp()) / 86_400 for day in range(1, 20)] * 100
     assert max(ages) % 1 > 0
-    assert volume_faults(spark, ages, cut, timezone="Europe/Berlin") == []
+    assert volume_faults(ages, cut, timezone="Europe/Berlin") == []
 
 
 @pytest.mark.parametrize("source", gates.SOURCE_SIZES)

@@ -106,7 +106,7 @@ def test_a_few_bad_rows_are_dropped_counted_and_reported(spark, tmp_path, caplog
     source = csv(tmp_path, "\n".join(["user_id,item_id,timestamp", *rows]))
     with Community(spark=spark, settings={"input": {"interactions": source}}) as community:
         assert community.dataset.dropped == {"no_user_id": 2, "no_item_id": 1, "no_time": 1}
-        assert community.dataset.pair_count == 30
+        assert community.dataset.log.pair_count == 30
     assert "2 of 34 rows have a null or blank user id" in caplog.text
 
 
@@ -178,7 +178,7 @@ def test_a_sample_holds_whole_users_whatever_the_type_of_their_ids(spark):
     items = spark.range(2000).selectExpr("id AS item_id", "id + 1000 AS creator_id")
     settings = {"input": {"interactions": {"sample_users": 0.2}}, "model": {"name": "popularity"}}
     with Community(events, items, settings=settings) as community:
-        found, readers = pairs(community), community.dataset.readers.count()
+        found, readers = pairs(community), community.dataset.targets.count()
     users = {user for user, _ in found}
     assert 40 < len(users) < 80
     assert found == {tuple(row) for row in events.collect() if row.user_id in users}

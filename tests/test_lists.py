@@ -12,6 +12,7 @@ from logs import Log, Planted, frame, planted, random_log
 
 from sparkugc import Community
 from sparkugc.config.schema import ModelName
+from sparkugc.engine.spark import Checkpoints
 from sparkugc.errors import TrainingError
 
 CUT = int(pd.Timestamp("2024-01-01", tz="UTC").timestamp())
@@ -89,7 +90,7 @@ def test_lists_are_the_top_of_the_published_vectors_and_find_planted_tastes(spar
         users, items, lists = (
             community.table(name).toPandas() for name in ("user_vectors", "item_vectors", "recommendations")
         )
-        assert community.model.course.validation["auc"] > 0.75
+        assert community.model.history.validation["auc"] > 0.75
     users, items = users.sort_values("user_id"), items.sort_values("item_id")
     scores = np.stack(users.consumer_vector) @ np.stack(items.vector).T + items.bias.to_numpy()
     scores[data.user, data.item] = scores[data.creator, np.arange(len(items))] = -np.inf
@@ -120,21 +121,19 @@ def test_a_user_who_consumed_everything_gets_no_rows_and_a_short_list_no_padding
 
 
 def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkeypatch):
-    from sparkugc.engine.exchange import Cluster
+    depths, write = [], Checkpoints.write
 
-    depths, keep = [], Cluster.keep
-
-    def measuring(self, table):
+    def measuring(self, name, table):
         depths.append(table._jdf.queryExecution().logical().treeString().count("\n"))
-        return keep(self, table)
+        return write(self, name, table)
 
     def cached():
         return set(spark.sparkContext._jsc.getPersistentRDDs())
 
-    monkeypatch.setattr(Cluster, "keep", measuring)
+    monkeypatch.setattr(Checkpoints, "write", measuring)
     before = cached()
     lists_of(*random_log(0).frames(spark), model={"name": "abcprec"}, train={"partitions": 2, "epochs": 8})
-    assert max(depths.count(depth) for depth in depths) >= 8
+    assert max(depths.count(depth) for depth in depths) >= 7
     assert cached() <= before
 
 

@@ -174,7 +174,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path, capsys):
     before = sorted(tmp_path.rglob("*"))
     assert command("check", conf) == 0
     told = capsys.readouterr().out
-    assert all(word in told for word in ("torch", "60 users", "own_item", "train", "blend", "recommend"))
+    assert all(word in told for word in ("torch", "60 users", "own_item", "train", "pool", "recommend"))
     assert command("check", conf, output__format="delta") == 2
     assert f"--packages io.delta:delta-spark_{spark_line()}_2.13:" in capsys.readouterr().err
     assert command("check", conf, input__items__path="s3a://bucket/items") == 2
@@ -190,20 +190,18 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path, capsys):
 def test_a_stopped_run_resumes_from_its_last_round_unless_the_input_has_changed(tmp_path, monkeypatch):
     log, out, day = planted(users=60, items=120).log(), tmp_path / "out", "2024-01-01"
     brief = BRIEF.replace("epochs = 2", "epochs = 4\npartitions = 2")
-    conf, remember, computed = log.write(tmp_path, brief), Workspace.remember, []
+    conf, write, computed = log.write(tmp_path, brief), Workspace.record, []
 
     def attempt(stop_after=inf):
-        def counting(self, compute):
-            def once():
+        def counting(self, name, content):
+            if name.startswith("train/") and name != "train/shards":
                 if len(computed) >= stop_after:
                     raise KeyboardInterrupt
-                computed.append(1)
-                return compute()
-
-            return remember(self, once)
+                computed.append(name)
+            return write(self, name, content)
 
         computed.clear()
-        monkeypatch.setattr(Workspace, "remember", counting)
+        monkeypatch.setattr(Workspace, "record", counting)
         try:
             assert command("train", conf) == 0
         except KeyboardInterrupt:

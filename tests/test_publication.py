@@ -14,7 +14,7 @@ from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.output import Output
 from sparkugc.output.runs import RunRecord
 from sparkugc.output.table_writers import Folders
-from sparkugc.output.workspace import Workspace, clear_workspace
+from sparkugc.output.workspace import Workspace
 
 DAY = "2024-01-01"
 
@@ -86,7 +86,7 @@ def test_the_lease_of_a_killed_run_expires(store, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("recovers_itself", [True, False], ids=["failed", "killed"])
 def test_a_run_that_stops_at_any_write_leaves_one_whole_run(spark, tmp_path, monkeypatch, recovers_itself):
-    def write_table(self, frame, name):
+    def write_table(self, frame, name, **constants):
         (self.folder / name).mkdir(parents=True)
         for part, rows in enumerate((1, 2)):
             pd.DataFrame({"run_id": [name.split("/")[1]] * rows}).to_parquet(self.folder / name / f"{part}.parquet")
@@ -100,11 +100,11 @@ def test_a_run_that_stops_at_any_write_leaves_one_whole_run(spark, tmp_path, mon
         calls = count()
 
         def stopping(action, calls=calls, stop_at=stop_at):
-            def act(*arguments):
+            def act(*arguments, **named):
                 call = next(calls)
                 if call == stop_at or (call > stop_at and not recovers_itself):
                     raise Killed
-                return action(*arguments)
+                return action(*arguments, **named)
 
             return act
 
@@ -144,27 +144,31 @@ def test_a_run_that_has_lost_its_lease_leaves_the_next_run_alone(store):
 def test_a_run_that_has_lost_its_lock_cannot_touch_the_work_of_the_one_that_resumes_it(store, tmp_path):
     other, rows = storage.open_storage(store.spark, store.root), store.spark.range(3)
     with store.lock():
-        stalled = Workspace(store, "stalled", "key", 2)
-        kept = stalled.keep(rows)
+        stalled = Workspace(store, "stalled", "key")
+        stalled.write("rows", rows)
+        stalled.record("rows", [])
         for name in ("_leases", "_lock"):
             other.delete(name)
         with other.lock():
-            resumed = Workspace(other, "next", "key", 2)
+            resumed = Workspace(other, "next", "key")
             assert resumed.is_resumed
-            assert resumed.keep(rows.where("false")).count() == 3
+            assert resumed.read("rows", rows.schema).count() == 3
             before = sorted((tmp_path / "out/_work").rglob("*"))
             for change in (
-                lambda: stalled.keep(rows),
-                lambda: stalled.discard(kept),
-                lambda: stalled.remember(int),
-                lambda: clear_workspace(store, "stalled"),
+                lambda: stalled.write("more", rows),
+                lambda: stalled.delete("rows", None),
+                lambda: stalled.record("more", []),
+                stalled.clear,
                 lambda: store.rename("_work/next", "elsewhere"),
             ):
                 with pytest.raises(OutputBusyError, match="lost its lock"):
                     change()
             assert sorted((tmp_path / "out/_work").rglob("*")) == before
-            # Tasks that were already running write where their own run had its work.
-            assert other.children("_work") == ["next"]
+            # Tasks that were already running write where their own run has its work, and the next run does not.
+            resumed.write("more", rows)
+            assert other.children("_work/next") == ["more.blocks", "run.json"]
+            resumed.clear()
+            assert not other.exists("_work")
 
 
 @pytest.mark.parametrize("left", [None, b""])

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 
 import duckdb
+import pandas as pd
 import pytest
 from commands import command, current, latest, run_on
 from logs import forum
@@ -92,7 +93,9 @@ def test_a_newly_excluded_user_is_in_no_latest_table(site, tmp_path, name):
 def test_a_broken_list_of_excluded_users_does_not_empty_the_served_lists_through_another_command(site, tmp_path):
     conf, out = site
     served, file = current(out)["tables"]["recommendations"], tmp_path / "excluded.csv"
-    file.write_text("\n".join(["user_id", *map(str, range(48))]))
+    # All but a few, who made little of what the lists hold.
+    spared = pd.read_parquet(out / "recommendations").creator_id.value_counts().index
+    file.write_text("\n".join(["user_id", *map(str, {*range(36), *spared[:-2]})]))
     assert command("features", conf, date=NEXT_DAY, input__excluded_users__path=file) == 3
     assert current(out)["tables"]["recommendations"] == served
 
@@ -156,7 +159,7 @@ def test_wrong_credentials_are_not_worth_retrying():
 def test_a_full_disk_is_named_in_a_few_lines(site, monkeypatch, capsys):
     conf, out = site
 
-    def fail(*arguments):
+    def fail(*arguments, **named):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(storage.Storage, "write_table", fail)
@@ -169,7 +172,7 @@ def test_a_full_disk_is_named_in_a_few_lines(site, monkeypatch, capsys):
 
 def test_a_changed_loop_runs_also_where_another_file_calls_it(tmp_path):
     package = tmp_path / "sparkugc"
-    shutil.copytree(Path(sparkugc.__file__).parent / "numeric", package / "numeric", ignore=lambda *_: ["__pycache__"])
+    shutil.copytree(Path(sparkugc.__file__).parent / "engine", package / "engine", ignore=lambda *_: ["__pycache__"])
     (package / "__init__.py").touch()
     head = "from sparkugc.engine.compiled import compiled\n"
     (package / "outer.py").write_text(f"{head}from sparkugc.inner import inner\nouter = compiled(lambda: inner())\n")

@@ -9,7 +9,7 @@ from sparkugc.evaluation.statistics import compare, summarise, tukey
 def measurements(rows, metric="auc"):
     """Rows of model, value, users and error, in the order of the repeats."""
     table = pd.DataFrame(rows, columns=["model", "value", "users", "error"]).astype({"users": float, "error": float})
-    numbers = {"contender": table.groupby("model").ngroup(), "repeat": table.groupby("model").cumcount()}
+    numbers = {"variant": table.groupby("model").ngroup(), "repeat": table.groupby("model").cumcount()}
     return table.assign(dimensions=8, slice="all", tested_slice="all", metric=metric, **numbers)
 
 

@@ -4,18 +4,17 @@ import os
 import subprocess
 import sys
 from collections import Counter
-from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from sparkugc.engine.blocks import Block, of_kind, read_message, select_rows
-from sparkugc.engine.memory_exchange import InMemory
+from sparkugc.engine.blocks import of_kind, read_message, select_rows
+from sparkugc.engine.sparse import Ragged
 from sparkugc.retrieval import factor_scan
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
-from sparkugc.retrieval.scan import Order, rank_users
+from sparkugc.retrieval.scan import Audience, ItemBlock, Order, rank_users
 
 
 def random_case(seed, exact):
@@ -38,12 +37,12 @@ def random_case(seed, exact):
             "user": user.astype(np.int32),
             "item": item.astype(np.int32),
             "events": events,
-            "citable": (events > 0) & (item % 7 > 0),
         },
         {
             "item": np.arange(items, dtype=np.int32),
             "creator": rng.integers(-1, rng.choice([users, 12]), items, dtype=np.int32),
             "shown": rng.random(items) < 0.9,
+            "allowed": np.arange(items) % 7 > 0,
             "scored": rng.random(items) < rng.choice([0.02, 0.95], p=[0.2, 0.8]),
             "fallback": rng.integers(5, size=items).astype(np.float32),
             "vector": numbers(items, width),
@@ -53,22 +52,17 @@ def random_case(seed, exact):
     )
 
 
-def ranked(users, history, items, blocked, order, blocks, scorer, stream=None):
-    rng = np.random.default_rng(blocks)
-
-    def shuffled(arrays, rows):
-        rows = rng.permutation(rows)
-        return {name: array[rows] for name, array in arrays.items()}
-
-    inbox = [
-        Block(0, kind, 0, shuffled(arrays, len(arrays["user"])))
-        for kind, arrays in (("history", history), ("users", users), ("blocked", blocked))
+def ranked(users, history, items, blocked, order, blocks, scorer, catalogue=None):
+    rows = {
+        "history": Ragged.sorted_from(
+            history["user"], len(users["user"]), history | {"creator": items["creator"][history["item"]]}, "item"
+        ),
+        "blocked": Ragged.sorted_from(blocked["user"], len(users["user"]), blocked, "creator"),
+    }
+    catalogue = catalogue or [
+        ItemBlock(select_rows(items, items["item"][block::blocks]), {}) for block in range(blocks)
     ]
-    stream = stream or [
-        Block(0, "items", block, shuffled(items, items["item"][block::blocks])) for block in range(blocks)
-    ]
-    (lists,) = InMemory().run(partial(rank_users, scorer, order), inbox, streamed=[stream])
-    return lists
+    return rank_users(scorer, order, Audience(users, rows), catalogue)
 
 
 def by_sorting(users, history, items, blocked, top_n, cap=0):
@@ -95,12 +89,12 @@ def by_sorting(users, history, items, blocked, top_n, cap=0):
 @pytest.fixture(params=["scan", "cuda", "cuda's code on the cpu"])
 def scorer(request, monkeypatch):
     if request.param == "scan":
-        return FactorScorer()
+        return FactorScorer(0)
     if request.param != "cuda":
         monkeypatch.setattr(factor_scan, "choose_device", lambda wanted: torch.device("cpu"))
     elif not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    return FactorScorer("cuda")
+    return FactorScorer(0, "cuda")
 
 
 @pytest.mark.parametrize("seed", range(12))
@@ -129,18 +123,21 @@ def test_a_sample_that_flatters_its_block_costs_no_list_an_item(seed, lead):
     places = [items["item"][:8], *np.array_split(items["item"][8:], 1 + seed % 2)]
     for block in places:
         items["bias"][block[:: factor_scan.SAMPLE_STRIDE]] += lead
-    stream = [Block(0, "items", number, select_rows(items, block)) for number, block in enumerate(places)]
-    lists = ranked(*case, Order(20), 1, FactorScorer(), stream)
+    catalogue = [ItemBlock(select_rows(items, block), {}) for block in places]
+    lists = ranked(*case, Order(20), 1, FactorScorer(0), catalogue)
     assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, 20))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_reason_is_the_most_alike_of_the_history_items_that_may_be_named(seed, scorer):
-    _, history, items, _ = case = random_case(seed, exact=False)
+    _, history, items, blocked = case = random_case(seed, exact=False)
     lists = ranked(*case, Order(3, explain=True), 1 + seed, scorer)
     unit = items["vector"] / np.linalg.norm(items["vector"], axis=1, keepdims=True)
-    for user, item, source, reason in zip(*map(lists.get, ("user", "item", "source", "because_item")), strict=True):
-        citable = history["item"][(history["user"] == user) & history["citable"]]
+    for user, item, source, reason in zip(*map(lists.get, ("row", "item", "source", "because_item")), strict=True):
+        citable = history["item"][(history["user"] == user) & (history["events"] > 0)]
+        citable = citable[
+            items["allowed"][citable] & ~np.isin(items["creator"][citable], blocked["creator"][blocked["user"] == user])
+        ]
         if source and len(citable):
             assert reason in citable
             assert unit[reason] @ unit[item] == pytest.approx((unit[citable] @ unit[item]).max(), abs=1e-5)
@@ -160,18 +157,15 @@ def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(bloc
         "vector": (tastes[rng.integers(40, size=30_000)] + rng.standard_normal((30_000, 16))).astype(np.float32),
     }
     trial = Trial(users["vector"], history["user"], history["item"], 20, blocks)
-    made = [
-        block
-        for number in range(blocks)
-        for block in index_block(trial, number, {name: array[number::blocks] for name, array in items.items()})
+    groups = [{name: array[number::blocks] for name, array in items.items()} for number in range(blocks)]
+    made = [block for number, group in enumerate(groups) for block in index_block(trial, number, group)]
+    catalogue = [
+        ItemBlock(group, {"index": index.arrays}) for group, index in zip(groups, of_kind(made, "index"), strict=True)
     ]
-    assert len(of_kind(made, "index")) == blocks
-
-    stream = [block for block in made if block.kind != "trial"]
-    lists = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(), stream)
-    exact = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer())
-    np.testing.assert_equal((lists["user"], lists["rank"]), (exact["user"], exact["rank"]))
-    found, wanted = (set(zip(each["user"], each["item"], strict=True)) for each in (lists, exact))
+    lists = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(0), catalogue)
+    exact = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(0))
+    np.testing.assert_equal((lists["row"], lists["rank"]), (exact["row"], exact["rank"]))
+    found, wanted = (set(zip(each["row"], each["item"], strict=True)) for each in (lists, exact))
     assert len(found) == len(wanted)
     assert not found & set(zip(history["user"], history["item"], strict=True))
     assert items["shown"][lists["item"]].all()

@@ -8,13 +8,12 @@ import pytest
 import torch
 from logs import Planted, planted
 
+from benchmarks.memory_log import fit_arrays
 from sparkugc.engine.blocks import of_kind
 from sparkugc.engine.devices import choose_device
 from sparkugc.errors import TrainingError
 from sparkugc.models.factors import bridge, losses, optimizers, sampling
-from sparkugc.models.factors.arrays import fit_arrays
 from sparkugc.models.factors.equations import FACTOR_MODELS
-from sparkugc.models.factors.export import Role
 from sparkugc.models.factors.learner import Learner
 from sparkugc.models.factors.owner import start_rows
 from sparkugc.models.factors.plan import Plan
@@ -37,8 +36,7 @@ def fit(data, name="abcprec", partitions=1, sim=None, held_out=None, dimensions=
 
 
 def scores(factors):
-    keys, biases = factors[Role.ITEM]
-    return factors[Role.CONSUMER][0] @ keys.T + biases
+    return factors["consumer_vector"] @ factors["vector"].T + factors["bias"]
 
 
 def share_in_taste(data, factors):
@@ -186,7 +184,7 @@ def test_the_bridge_joins_high_sim_users_alone_and_as_strongly_at_8_partitions_a
 
     def gaps(partitions, strength, epochs=12):
         factors, _ = fit(data, partitions=partitions, sim=sim, bridge=strength, creator_l2=0.05, epochs=epochs)
-        gap = np.linalg.norm(factors[Role.CONSUMER][0] - factors[Role.CREATOR][0], axis=1)
+        gap = np.linalg.norm(factors["consumer_vector"] - factors["creator_vector"], axis=1)
         return np.array([gap[sim == 1].mean(), gap[sim == 0].mean()])
 
     kept = {}
@@ -250,12 +248,12 @@ def test_cuda_and_the_cpu_fit_the_same_model():
 def test_training_stops_early_and_then_learns_the_held_out_pairs():
     data = planted()
     held_out = np.random.default_rng(0).random(len(data.user)) < 0.1
-    factors, course = fit(data, partitions=2, held_out=held_out, l2=0.09)
-    assert len(course.curve) < 40
-    assert course.validation["ndcg@100"] >= 0.94 * max(point.get("ndcg@100", 0) for point in course.curve)
+    factors, history = fit(data, partitions=2, held_out=held_out, l2=0.09)
+    assert len(history.curve) < 40
+    assert history.validation["ndcg@100"] >= 0.94 * max(point.get("ndcg@100", 0) for point in history.curve)
 
     blind = replace(data, user=data.user[~held_out], item=data.item[~held_out])
-    without, _ = fit(blind, partitions=2, l2=0.09, epochs=int(course.chosen["epochs"]))
+    without, _ = fit(blind, partitions=2, l2=0.09, epochs=int(history.chosen["epochs"]))
 
     def lead(model):
         return (scores(model) - scores(model).mean(axis=1, keepdims=True))[
@@ -281,8 +279,8 @@ def test_validation_of_pure_noise_is_at_chance():
     rng = np.random.default_rng(0)
     user, item = np.nonzero(rng.random((300, 300)) < 0.1)
     noise = Planted(user, item, np.full(300, -1), 300)
-    _, course = fit(noise, partitions=3, held_out=rng.random(len(user)) < 0.2)
-    assert course.validation["auc"] == pytest.approx(0.5, abs=0.03)
+    _, history = fit(noise, partitions=3, held_out=rng.random(len(user)) < 0.2)
+    assert history.validation["auc"] == pytest.approx(0.5, abs=0.03)
 
 
 def test_creators_are_regularised_less_where_users_follow_them():
@@ -306,6 +304,6 @@ def test_a_diverging_learning_rate_fails(rate):
 def test_ten_users_of_whom_one_consumed_everything_get_finite_scores(partitions, loss, negatives):
     user, item = np.nonzero(np.tri(10))
     data = Planted(user, item, np.arange(10)[::-1], 10)
-    factors, course = fit(data, partitions=partitions, dimensions=64, loss=loss, negatives=negatives, epochs=4)
+    factors, history = fit(data, partitions=partitions, dimensions=64, loss=loss, negatives=negatives, epochs=4)
     assert np.isfinite(scores(factors)).all()
-    assert all(math.isfinite(point["loss"]) for point in course.curve)
+    assert all(math.isfinite(point["loss"]) for point in history.curve)

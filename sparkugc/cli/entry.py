@@ -1,6 +1,7 @@
 """The `sparkugc` command. Spark is imported only once the settings have proved sound."""
 
 import logging
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
@@ -13,13 +14,13 @@ from sparkugc.config.schema import Output, Settings
 from sparkugc.config.secrets import redact
 from sparkugc.engine.outages import disk_full, is_disk_full, unavailable
 from sparkugc.errors import InputError, SparkugcError
-from sparkugc.progress import log
+from sparkugc.progress import BarAwareHandler, log
 lazy from sparkugc.cli.demo import demo
 lazy from sparkugc.engine.connectors import session_defaults
 lazy from sparkugc.engine.session import has_jvm_ended, sql_settings, start_spark
 lazy from sparkugc.output.output import open_output
 lazy from sparkugc.output.query import print_query
-lazy from sparkugc.pipeline import experiments as studies
+lazy from sparkugc.pipeline import experiments
 
 # Each command loads only what it needs: Spark takes a second, and the libraries of `evaluate` several.
 lazy from sparkugc.pipeline import night as pipeline
@@ -47,10 +48,10 @@ GATED = ("run", "features", "train", "recommend", "backfill", "rollback")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
-    handler = logging.StreamHandler()
+    handler = BarAwareHandler()
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
-    log.setLevel(logging.INFO)
+    log.setLevel(os.environ.get("X_LOG", logging.INFO))
     try:
         if options.command == "demo":
             with _outages_explained(Settings(output=Output(path=options.folder))):
@@ -125,7 +126,7 @@ def _dispatch(options: Namespace, settings: Settings) -> None:
         case "check":
             check(night)
         case "evaluate" | "tune":
-            getattr(studies, name)(night)
+            getattr(experiments, name)(night)
         case _:
             getattr(pipeline, name)(night)
 

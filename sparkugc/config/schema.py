@@ -25,7 +25,7 @@ MAX_STEP_SCORES = 2**28
 ModelName = Literal[
     "blend", "abcprec", "nbcprec", "cprec", "fm", "vista", "bpr", "naive_bayes", "popularity", "trending"
 ]
-USUAL_CONTENDERS = (
+USUAL_VARIANTS = (
     "popularity", "trending", "naive_bayes", "bpr", "vista", "fm", "cprec", "nbcprec", "abcprec_h1", "abcprec_h2",
     "blend",
 )  # fmt: skip

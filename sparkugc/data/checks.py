@@ -1,18 +1,26 @@
-"""What is wrong with a log, found while it is grouped: a few bad rows are counted, many fail the run."""
+"""What is wrong with a log, found while it is indexed: a few bad rows are counted, many fail the run."""
 
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NamedTuple
+from math import isnan
+from typing import NamedTuple
 
-from pyspark.sql import DataFrame, Row
-from pyspark.sql import functions as F
-from pyspark.sql.types import StringType
+from pyspark.sql import DataFrame
+from pyspark.sql.types import DataType
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.log import SECONDS_A_DAY
+from sparkugc.data.log import Axis
 from sparkugc.data.reading.inputs import Inputs
-from sparkugc.data.spelling import compare_spelling
+from sparkugc.data.rules import Rules, check_named_ids
+from sparkugc.data.scan import KINDS_NAMED
+from sparkugc.data.spelling import check_one_spelling, compare_spelling, example_of
 from sparkugc.data.time_units import check_span, check_unit
+from sparkugc.engine.blocks import of_kind, read_message
+from sparkugc.engine.engine import Blocks
+from sparkugc.engine.schemas import schema_of
+from sparkugc.engine.spark import SparkEngine, as_rows
 from sparkugc.errors import InputError
 from sparkugc.progress import log
 
@@ -24,22 +32,53 @@ FAULTS = {
     "no_item_id": "a null or blank item id. Check {setting}.item",
     "no_time": "no readable time{example}. Check {time}, and give any format but ISO 8601 in {setting}.time_format",
 }
-# For each cause of leaving a row out, the column that shows it.
-EXAMPLES = {"malformed": "bad_row", "no_time": "bad_time", "unknown_kind": "kind"}
 # Of the ids of the smaller of two tables: below these shares found in the other, a refusal, and a warning.
 LEAST_MATCH, DOUBTFUL_MATCH = 0.05, 0.5
 
 
 class Census(NamedTuple):
-    counts: dict[str, int]
-    dropped: dict[str, int]  # rows by cause
-    id_bytes: float  # of a pair's ids, on average
+    """Of one input table."""
+
+    rows: int
+    faults: Counter[str]  # rows by the cause of leaving them out
+    examples: dict[str, str]  # of the value that shows each cause
+    unknown_kinds: Counter[str | None]
+
+    @classmethod
+    def of(cls, scanned: Blocks) -> Census:
+        chunks = [read_message(each) for each in of_kind(scanned.reports, "census")]
+        census = cls(sum(chunk["rows"] for chunk in chunks), Counter(), {}, Counter())
+        for chunk in chunks:
+            census.unknown_kinds.update(dict(chunk["kinds"]))
+            for cause, (count, example) in chunk["faults"].items():
+                census.faults[cause] += count
+                if example is not None:
+                    census.examples[cause] = min(example, census.examples.get(cause, example))
+        return census
 
 
-class ItemCensus(NamedTuple):
-    listed: int  # distinct items
-    dropped: dict[str, int]  # rows by cause
-    early: int  # items that were consumed before they were created
+@dataclass(frozen=True)
+class Seen:
+    """All ids of the input, also those that a rule leaves out. Only a doubt about them costs a Spark job."""
+
+    engine: SparkEngine
+    indexed: Blocks
+    tasks: int
+    id_types: Mapping[Axis, DataType]
+
+    @property
+    def users(self) -> DataFrame:
+        return self._frame("seen_users", "user_id user, events long, items long")
+
+    @property
+    def items(self) -> DataFrame:
+        return self._frame(
+            "seen_items", "item_id item, creator_id user, other_creator_id user, listed boolean, consumed boolean"
+        )
+
+    def _frame(self, kind: str, columns: str) -> DataFrame:
+        schema = schema_of(columns, user=self.id_types["user"], item=self.id_types["item"])
+        return self.engine.tabulate(as_rows, schema, self.tasks, self.indexed.only(kind)).frame
 
 
 def check_times_are_there(inputs: Inputs, settings: Settings) -> None:
@@ -64,100 +103,105 @@ def nothing_to_learn(dropped: dict[str, int]) -> InputError:
     return InputError(f"input.interactions: there is nothing to learn from. Every event is {', or '.join(found)}.")
 
 
-def check_events(grouped: DataFrame, cut: datetime, settings: Settings) -> Census:
-    sizes = (F.octet_length(name) for name in ("user_id", "item_id") if grouped.schema[name].dataType == StringType())
-    found = grouped.groupBy("fate").agg(F.sum("rows"), F.avg(sum(sizes, F.lit(0)))).collect()
-    fates, id_bytes = {fate: rows for fate, rows, _ in found}, max((size or 0 for _, _, size in found), default=0)
-    rows, kept, later = sum(fates.values()), fates.pop("kept", 0), fates.pop("later", 0)
+def check_events(census: Census, cut: datetime, settings: Settings) -> tuple[dict[str, int], dict[str, int]]:
+    """Gives the counts for the run's record, and the rows that were left out by cause."""
+    rows, faults = census.rows, dict(census.faults)
+    kept, later = rows - census.faults.total(), faults.pop("later", 0)
     if not rows:
         raise InputError(
             "input.interactions is empty: it has no rows. Check its path, table or query, and sample_users."
         )
-    if "unknown_kind" in fates:
-        names = settings.input.interactions
-        kinds = grouped.where("fate = 'unknown_kind'").orderBy(F.desc("rows"), "example").head(5)
+    if "unknown_kind" in faults:
+        kinds = sorted(census.unknown_kinds.items(), key=lambda kind: (-kind[1], kind[0] or ""))[:KINDS_NAMED]
         raise InputError(
-            f"input.interactions.weights has no weight for {', '.join(repr(row.example) for row in kinds)} in column "
-            f"{names.kind!r} ({fates['unknown_kind']:,} rows). Give every kind a weight; 0 only hides the item."
+            f"input.interactions.weights has no weight for {', '.join(repr(kind) for kind, _ in kinds)} in column "
+            f"{settings.input.interactions.kind!r} ({faults['unknown_kind']:,} rows). "
+            "Give every kind a weight; 0 only hides the item."
         )
-    if misdated := fates.pop("wrong_unit", 0):
-        age = example_of(grouped.where("fate = 'wrong_unit'"), "earliest")
-        check_unit("input.interactions.time", misdated, rows, cut.timestamp() - age * SECONDS_A_DAY)
-        fates["no_time"] = fates.get("no_time", 0) + misdated
+    _check_unit("input.interactions.time", census, faults)
     # A row without a time may belong after the cut, so it is weighed against the whole log.
+    among = {cause: rows if cause in ("no_time", "malformed") else rows - later for cause in faults}
     _report_faults(
-        "input.interactions",
-        {cause: (count, rows if cause in ("no_time", "malformed") else rows - later) for cause, count in fates.items()},
-        lambda cause: example_of(grouped.where(F.col("fate") == cause), "example"),
+        "input.interactions", {cause: (count, among[cause]) for cause, count in faults.items()}, census.examples
     )
     if not kept:
         raise InputError(
             f"input.interactions is empty before {cut.isoformat()}: all {rows:,} events are later. "
             "Choose a later --date."
         )
-    return Census({"input_rows": rows, "events": kept, "later_events": later}, fates, id_bytes)
+    return {"input_rows": rows, "events": kept, "later_events": later}, faults
 
 
-def check_catalogue(catalogue: DataFrame, cut: int) -> ItemCensus:
-    nameless, is_misdated = F.col("item_id").isNull(), F.col("wrong_unit").isNotNull()
-    disputed = ~nameless & (F.col("creator_id") != F.col("other_creator_id"))
-    found = catalogue.agg(
-        F.sum("rows").alias("rows"),
-        F.sum("malformed").alias("malformed"),
-        F.sum(F.when(nameless, F.col("rows") - F.col("malformed"))).alias("no_item_id"),
-        F.sum(F.when(F.col("bad_time").isNotNull() | is_misdated, F.col("rows"))).alias("no_time"),
-        F.sum(F.when(is_misdated, F.col("rows"))).alias("misdated"),
-        F.max("wrong_unit").alias("wrong_unit"),
-        F.count_if(F.col("listed") & ~nameless).alias("listed"),
-        F.count_if("is_early").alias("early"),
-        F.count_if(F.col("listed") & F.col("consumed")).alias("matched"),
-        F.count_if(F.col("consumed")).alias("consumed"),
-        F.count_if(F.col("created")).alias("created"),
-        F.count_if(disputed).alias("disputed"),
-        F.max("stated_age").alias("oldest"),
-        F.min("stated_age").alias("youngest"),
-    ).collect()[0]
-    if not found.rows:
+def check_item_rows(census: Census) -> dict[str, int]:
+    """Gives the faulty rows by cause."""
+    if not census.rows:
         raise InputError("input.items is empty, so no item could be recommended. Check its path, table or query.")
-    if found.misdated:
-        check_unit("input.items.created_at", found.misdated, found.rows, found.wrong_unit / 10**6)
-    check_span("input.items.created_at", cut, found.oldest, found.youngest)
-    if found.disputed:
-        row = catalogue.where(disputed).limit(1).collect()[0]
+    _check_unit("input.items.created_at", census, faults := dict(census.faults))
+    _report_faults("input.items", {cause: (count, census.rows) for cause, count in faults.items()}, census.examples)
+    return {f"items_{cause}": count for cause, count in faults.items()}
+
+
+def check_ids(seen: Seen, inputs: Inputs, rules: Rules, preferences: DataFrame | None, cut: int) -> None:
+    """Among all ids, since the rules that would leave some out may be what is misspelt."""
+    figures = seen.indexed.figures
+    if figures["user"]["doubtful"]:
+        check_one_spelling(seen.users.select("user_id"), inputs)
+    if figures["item"]["doubtful"]:
+        check_one_spelling(seen.items.select("item_id"), inputs)
+    if rules.tables or preferences is not None:
+        users, items = (rules.frames.keep(ids) for ids in (seen.users.select("user_id"), seen.items.select("item_id")))
+        rules.check_spelling(users, items)
+        if preferences is not None:
+            check_named_ids("input.preferences", "user_id", preferences.select("user_id"), users)
+        rules.frames.release(users, items)
+    if inputs.items is not None:
+        check_span("input.items.created_at", cut, *(None if isnan(age) else age for age in figures["stated_ages"]))
+        _check_catalogue(seen, figures["item"])
+    _check_creators(seen, figures["user"])
+
+
+def _check_unit(setting: str, census: Census, faults: dict[str, int]) -> None:
+    """A few times in a wrong unit count as no time."""
+    if misdated := faults.pop("wrong_unit", 0):
+        check_unit(setting, misdated, census.rows, int(census.examples["wrong_unit"]) / 10**6)
+        faults["no_time"] = faults.get("no_time", 0) + misdated
+
+
+def _check_catalogue(seen: Seen, found: Mapping[str, int]) -> None:
+    if found["disputed"]:
+        row = seen.items.where("creator_id != other_creator_id").head(1)[0]
         raise InputError(
-            f"input.items gives {found.disputed:,} item(s) two creators: {row.item_id!r} has {row.creator_id!r} "
+            f"input.items gives {found['disputed']:,} item(s) two creators: {row.item_id!r} has {row.creator_id!r} "
             f"and {row.other_creator_id!r}. Keep one creator for each item."
         )
-    faults = {cause: found[cause] for cause in FAULTS if cause in found.asDict() and found[cause]}
-    _report_faults(
-        "input.items",
-        {cause: (count, found.rows) for cause, count in faults.items()},
-        lambda cause: example_of(catalogue, EXAMPLES[cause]) if cause in EXAMPLES else None,
-    )
     # A site may list only a few of its items, or have few of them consumed, but hardly both.
-    if (share := found.matched / max(min(found.consumed, found.created or found.rows), 1)) < DOUBTFUL_MATCH:
-        consumed, listed = (example_of(catalogue.where(side), "item_id") for side in ("NOT listed", "consumed IS NULL"))
+    share = found["matched"] / max(min(found["consumed"], found["created"] or found["listed"]), 1)
+    if share < DOUBTFUL_MATCH and found["consumed"]:
+        consumed, listed = (example_of(seen.items.where(side), "item_id") for side in ("NOT listed", "NOT consumed"))
         message = (
-            f"input.items lists only {found.matched:,} of the {found.consumed:,} consumed items: the log has ids such "
-            f"as {consumed!r}, and the items table such as {listed!r}. "
+            f"input.items lists only {found['matched']:,} of the {found['consumed']:,} consumed items: the log has ids "
+            f"such as {consumed!r}, and the items table such as {listed!r}. "
             "Check input.interactions.item and input.items.item."
         )
-        if share < LEAST_MATCH and found.consumed:
+        if share < LEAST_MATCH:
             raise InputError(message)
-        _warn_unless_misspelt(message, *(catalogue.where(side).select("item_id") for side in ("consumed", "listed")))
-    return ItemCensus(found.listed, {f"items_{cause}": count for cause, count in faults.items()}, found.early)
+        _warn_unless_misspelt(message, *(seen.items.where(side).select("item_id") for side in ("consumed", "listed")))
 
 
-def check_creators(accounts: DataFrame, summary: Row) -> None:
+def _check_creators(seen: Seen, found: Mapping[str, int]) -> None:
     """Creators who never consume are possible, but ids in another spelling are more likely."""
-    if summary.both >= LEAST_MATCH * min(summary.creators, summary.consumers):
+    if found["both"] >= LEAST_MATCH * min(found["creators"], found["consumers"]):
         return
-    creator, user = (example_of(accounts.where(f"{lacking} = 0"), "user_id") for lacking in ("events", "items"))
+    creators, consumers = (seen.users.where(f"{role} > 0") for role in ("items", "events"))
+    creator, user = (
+        example_of(creators.where("events = 0"), "user_id"),
+        example_of(consumers.where("items = 0"), "user_id"),
+    )
     message = (
-        f"input.items: only {summary.both:,} of {summary.creators:,} creators are also consumers. Creators have ids "
+        f"input.items: only {found['both']:,} of {found['creators']:,} creators are also consumers. Creators have ids "
         f"such as {creator!r}, and consumers such as {user!r}. Both must be spelt alike: check input.items.creator."
     )
-    _warn_unless_misspelt(message, *(accounts.where(f"{role} > 0").select("user_id") for role in ("items", "events")))
+    _warn_unless_misspelt(message, creators.select("user_id"), consumers.select("user_id"))
 
 
 def _warn_unless_misspelt(message: str, ids: DataFrame, others: DataFrame) -> None:
@@ -166,17 +210,13 @@ def _warn_unless_misspelt(message: str, ids: DataFrame, others: DataFrame) -> No
     log.warning(message)
 
 
-def _report_faults(setting: str, faults: Mapping[str, tuple[int, int]], example_for: Callable[[str], Any]) -> None:
+def _report_faults(setting: str, faults: Mapping[str, tuple[int, int]], examples: Mapping[str, str]) -> None:
     """`faults` has the rows of each cause, and the rows that they are weighed against."""
     time = f"{setting}.{'created_at' if setting == 'input.items' else 'time'}"
     for cause, (count, among) in sorted(faults.items(), key=lambda fault: fault[1], reverse=True):
-        example = example_for(cause)
+        example = examples.get(cause)
         fault = FAULTS[cause].format(setting=setting, time=time, example=f", such as {example!r}" if example else "")
         message = f"{setting}: {count:,} of {among:,} rows have {fault}."
         if sum(count / among for count, among in faults.values()) > MOST_BAD_SHARE:
             raise InputError(message)
         log.warning("%s The run goes on without them.", message)
-
-
-def example_of(frame: DataFrame, column: str) -> Any:
-    return frame.agg(F.min(column)).collect()[0][0]

@@ -1,86 +1,132 @@
-"""The indexed log that every later stage reads."""
+"""The indexed log as Spark sees it: what the input held, and tables by id to and from blocks by index.
 
-from collections.abc import Iterator, Sequence
+A *user table* is a block in each partition, whose `user` column has indices of that partition in order. An *item
+table* has `item` in the same way.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property, partial
 from math import inf
-from typing import Any
+from typing import cast
 
-from pyspark.sql import DataFrame, Row
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import DataType
 
-from sparkugc.engine.exchange import Cluster
+from sparkugc.data.accounts import Account
+from sparkugc.data.log import Axis, IndexedLog, count_pairs
+from sparkugc.engine.blocks import Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.engine.engine import Blocks
+from sparkugc.engine.frames import Frames
+from sparkugc.engine.ids import send_by_id
+from sparkugc.engine.schemas import schema_of
+from sparkugc.engine.serialization import from_column
+from sparkugc.engine.spark import SparkEngine, Table
+from sparkugc.engine.sparse import Ragged
+from sparkugc.engine.tasks import Batches, chunked
 
-INDEX_COLUMNS = frozenset({"user", "item", "given_item", "similar_item"})
-# Less work than this does not repay the start of a task.
-FEWEST_PAIRS_PER_TASK = 50_000
+ID_KINDS = {"user": "users", "item": "item_ids"}
+INDEX_COLUMNS = frozenset({"user", "item", "given_item"})
+# Of rows that a task holds while it addresses them.
+CHUNK_BYTES = 2**26
+PAIR_COLUMNS = "item int, creator int, events int, weight float, age float"
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """Users and items are numbered from 0 in the order of their ids, so ties by index are ties by id.
-
-    An `age` is in days before the cut. A pair's is that of its first event, and an item's that of its
-    creation or first event. It is infinite where there is no time.
-    """
-
-    cluster: Cluster
-    users: DataFrame  # user, user_id, smoothing (their own λ, or null): consumers and creators
-    # item, item_id, creator (-1: none), creator_id, age, and three narrowing marks: listed (in the
-    # items table), allowed (and not blocked), shown (and not too old)
-    items: DataFrame
-    pairs: DataFrame  # user, item, creator, events, weight, age, held_out: one row for each distinct pair
-    readers: DataFrame  # the columns of `users`, for those who get a list. Strangers follow the known users.
-    user_count: int
-    item_count: int
-    pair_count: int
-    reader_limit: int  # above every reader's index
-    mean_weight: float = 1.0
-    cut: int | None = None  # in microseconds since 1970. None: the log has no times.
-    # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
-    idle_days: int = 0
+    log: IndexedLog
+    frames: Frames
+    id_types: Mapping[Axis, DataType]
+    first_ids: Mapping[Axis, pa.Array]  # the lowest id of each partition that has any
+    digest: Sequence[str]  # differs whenever the log, as the run sees it, does
     last_event_age: float = inf
-    items_are_undated: bool = False  # there is an items table, without times
-    hidden: DataFrame | None = None  # user, item: consumed, but teaching nothing
-    blocked_creators: DataFrame | None = None  # user, creator
+    # For the last month with events: new pairs by the quarters of an hour back from the cut.
+    new_pairs: Mapping[int, int] = field(default_factory=dict)
     # What the input held, and the rows left out by cause.
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
-    unusual_accounts: Sequence[Row] = ()
-    similarity_share: float = 1.0  # of the users, among whom sim(u) is counted
+    unusual_accounts: Sequence[Account] = ()
 
     @property
-    def has_times(self) -> bool:
-        return self.cut is not None
-
-    @property
-    def useful_tasks(self) -> int:
-        """As many tasks as can run at once, or fewer for a small log."""
-        return min(self.cluster.slots, 1 + self.pair_count // FEWEST_PAIRS_PER_TASK)
+    def engine(self) -> SparkEngine:
+        return cast(SparkEngine, self.log.engine)
 
     @contextmanager
     def scoped(self) -> Iterator[Dataset]:
         """The same log. Whatever is computed from it in the block is freed when the block ends."""
-        with closing(self.cluster.branch()) as cluster:
-            yield replace(self, cluster=cluster)
+        with closing(self.frames.scope()) as frames, closing(self.engine.quiet_scope()) as engine:
+            yield replace(self, frames=frames, log=replace(self.log, engine=engine))
 
-    def digest(self) -> list[str]:
-        """Differs whenever the log, as the run sees it, does."""
-        hashes = (
-            frame.select(F.xxhash64(F.lit(name), *frame.columns).alias("row")) for name, frame in self._frames().items()
+    def tabulate(
+        self,
+        step: Callable[[IndexedLog, int, list[Block]], Iterator[Arrays]],
+        columns: str,
+        *inputs: Blocks,
+        tasks: int | None = None,
+    ) -> Table:
+        """`columns` is DDL, in which `user` and `item` stand for the types of the ids."""
+        schema = schema_of(columns, **{str(axis): kind for axis, kind in self.id_types.items()})
+        return self.engine.tabulate(partial(step, self.log.detached()), schema, tasks or self.log.partitions, *inputs)
+
+    def by_id(self, table: Blocks, axis: Axis, columns: str) -> Table:
+        """A user table or an item table, by id."""
+        return self.tabulate(
+            partial(_with_ids, axis), f"{axis}_id {axis}, {columns}", table, self.log.only(ID_KINDS[axis])
         )
-        # No table repeats a row, so none cancels another.
-        total = reduce(DataFrame.union, hashes).agg(F.bit_xor("row")).collect()[0][0]
-        return [str(total), *(frame.schema.simpleString() for frame in self._frames().values())]
 
-    def moved_to(self, cluster: Cluster) -> Dataset:
-        kept: dict[str, Any] = {name: cluster.keep(frame) for name, frame in self._frames().items()}
-        return replace(self, cluster=cluster, **{"readers": kept["users"]} | kept)
+    def from_frame(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
+        """The reverse, with the indices alone also as KIND_index. Rows with an id that this log lacks are left out."""
+        return self.log.run(
+            partial(_with_indices, axis, kind), self.addressed(frame, axis, "rows"), self.log.only(ID_KINDS[axis])
+        )
 
-    def _frames(self) -> dict[str, DataFrame]:
-        frames = {name: value for name, value in vars(self).items() if isinstance(value, DataFrame)}
-        return {name: frame for name, frame in frames.items() if name == "users" or frame is not self.users}
+    def addressed(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
+        """The rows as Arrow columns, each in the partition whose range of ids holds its own."""
+        key, id_type = f"{axis}_id", self.id_types[axis]
+        typed = F.col(key) if frame.schema[key].dataType == id_type else F.col(key).cast("string").try_cast(id_type)
+        filled = np.flatnonzero(np.diff(self.log.ranges(axis).starts)).tolist()
+        reader = partial(_address_by_id, key, kind, self.first_ids[axis][1:], filled)
+        return self.engine.read(reader, frame.withColumn(key, typed).dropna(subset=key))
+
+    def routed(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
+        """Rows that have the index, each in its partition, in no order. Every partition gets a block."""
+        blank = self.frames.spark.range(0, 1, 1, 1).select(
+            *(F.lit(-1 if each.name == axis else 0).cast(each.dataType) for each in frame.schema)
+        )
+        return self.engine.read(partial(_address_by_index, self.log.detached(), axis, kind), frame.union(blank))
+
+    def with_pairs(self, pairs: DataFrame) -> Dataset:
+        """The same users and items, as a log without times. `pairs` is like this one's, and has `held_out`."""
+        kept = self.log.keep("pairs", _as_pairs, self.routed(pairs, "user", "rows"))
+        changed = replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0))
+        vars(changed)["pairs"] = pairs
+        return changed
+
+    @cached_property
+    def users(self) -> DataFrame:
+        return self._view(partial(_dense, "user"), "user int, user_id user", "users")
+
+    @cached_property
+    def items(self) -> DataFrame:
+        columns = "item int, item_id item, creator int, creator_id user, shown boolean"
+        return self._view(partial(_dense, "item"), columns, "items", "item_ids")
+
+    @cached_property
+    def pairs(self) -> DataFrame:
+        return self._view(_by_user, f"user int, {PAIR_COLUMNS}", "pairs")
+
+    @cached_property
+    def hidden(self) -> DataFrame:
+        return self._view(_by_user, "user int, item int", "hidden")
+
+    @cached_property
+    def targets(self) -> DataFrame:
+        return self._view(_as_rows, "user int", "targets")
 
     def with_ids(self, frame: DataFrame) -> DataFrame:
         """Replace the index columns, such as `user` or `given_item`, by `user_id` or `given_item_id`."""
@@ -103,12 +149,75 @@ class Dataset:
 
     def per_user(self, frame: DataFrame) -> DataFrame:
         """Mark a frame with at most one row per user as the smaller side of a join."""
-        return self.cluster.lookup(frame, self.user_count)
+        return self.frames.lookup(frame, self.log.users.count)
 
     def per_item(self, frame: DataFrame) -> DataFrame:
-        return self.cluster.lookup(frame, self.item_count)
+        return self.frames.lookup(frame, self.log.items.count)
 
     def _dictionary(self, name: str) -> DataFrame:
         if name == "user":
-            return self.per_user(self.users.select("user", "user_id").toDF(name, f"{name}_id"))
+            return self.per_user(self.users.toDF(name, f"{name}_id"))
         return self.per_item(self.items.select("item", "item_id").toDF(name, f"{name}_id"))
+
+    def _view(
+        self, step: Callable[[IndexedLog, int, list[Block]], Iterator[Arrays]], columns: str, *kinds: str
+    ) -> DataFrame:
+        return self.frames.keep(self.tabulate(step, columns, self.log.only(*kinds)).frame)
+
+
+def _as_rows(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    return (block.arrays for block in inbox)
+
+
+def _dense(axis: Axis, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    yield {str(axis): log.ranges(axis).indices(partition)} | {
+        name: array for block in inbox for name, array in block.arrays.items()
+    }
+
+
+def _by_user(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    rows = Ragged.of(inbox[0].arrays)
+    yield {"user": rows.rows + log.users.first(partition)} | rows.columns
+
+
+def _as_pairs(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    rows = dict(joined(inbox))
+    user = rows.pop("user") - log.users.first(partition)
+    yield from count_pairs(partition, Ragged.sorted_from(user, log.users.size(partition), rows, "item"))
+
+
+def _with_ids(axis: Axis, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    ids = one(inbox, ID_KINDS[axis])[f"{axis}_id"]
+    for table in (block for block in inbox if block.kind != ID_KINDS[axis]):
+        yield table.arrays | {f"{axis}_id": ids.take(table[axis] - log.ranges(axis).first(partition))}
+
+
+def _address_by_id(
+    key: str, kind: str, splitters: pa.Array, filled: list[int], task: int, batches: Batches
+) -> Iterator[Block]:
+    for sender, rows in chunked(task, batches, CHUNK_BYTES):
+        for block in send_by_id(splitters, kind, sender, rows[key], {name: rows[name] for name in rows.schema.names}):
+            if len(block[key]):
+                yield replace(block, to=filled[block.to])
+
+
+def _address_by_index(log: IndexedLog, axis: Axis, kind: str, task: int, batches: Batches) -> Iterator[Block]:
+    for sender, rows in chunked(task, batches, CHUNK_BYTES):
+        arrays = {name: from_column(rows[name]) for name in rows.schema.names}
+        arrays = select_rows(arrays, arrays[axis] >= 0)
+        yield from log.ranges(axis).send(kind, sender, arrays[axis], arrays)
+
+
+def _with_indices(axis: Axis, kind: str, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    if stored := of_kind(inbox, "rows"):
+        rows, ids = dict(joined(stored)), one(inbox, ID_KINDS[axis])[f"{axis}_id"]
+        places = pc.index_in(rows.pop(f"{axis}_id"), ids).fill_null(-1).to_numpy()
+        known = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
+        table: Arrays = {axis: (places[known] + log.ranges(axis).first(partition)).astype(np.int32)}
+        yield Block(partition, f"{kind}_index", partition, dict(table))
+        columns: dict[str, pa.Array] = select_rows(rows, known)
+        for name, column in columns.items():
+            table[name] = from_column(column)
+            if column.null_count:
+                table[f"has_{name}"] = from_column(column.is_valid())
+        yield Block(partition, kind, partition, table)

@@ -13,7 +13,7 @@ of the users and a range of the items, and always these blocks, even if they are
 | items | of each item in the range: `creator`, `age`, and three narrowing marks: `listed` in the items table, `allowed` as it is not blocked, and `shown` as it is not too old |
 | item_ids | `item_id` and `creator_id` of each item in the range |
 
-Ids are Arrow arrays. Starts are int64, indices and `events` int32, weights float32, and the other numbers float64.
+Ids are Arrow arrays. Starts are int64, indices and `events` int32, a pair's weight and age float32, and the other numbers float64.
 An age is in days before the cut, and infinite where there is no time. A pair's is that of its first event, and an
 item's that of its creation or first event. A target whom the log has never seen has an index past the last user's.
 """  # noqa: E501
@@ -26,25 +26,39 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from sparkugc.engine.blocks import Array, Arrays, Block, select_rows
-from sparkugc.engine.engine import Blocks, Engine, InMemory
+from sparkugc.engine.blocks import Array, Arrays, Block, report, select_rows
+from sparkugc.engine.engine import Blocks, Engine, InMemory, Shared
+from sparkugc.engine.sparse import Ragged
 
 SECONDS_A_DAY = 86_400
 MICROS_A_DAY = SECONDS_A_DAY * 10**6
-# In pairs. A user costs as much as about 20 of them, mostly for their list, and an item as 4.
+KINDS = ("users", "pairs", "hidden", "works", "targets", "items", "item_ids")
+# In events. A user costs as much as about 20 of them, mostly for their list, and an item as 4.
 WORK_OF_A_USER, WORK_OF_AN_ITEM = 20, 4
 # Less work than the first does not repay the stages that join partitions. The second bounds a task's memory.
 WORK_IN_ONE_TASK, WORK_PER_PARTITION = 500_000, 2_000_000
+VALIDATION_SHARE, MOST_VALIDATED = 0.05, 20_000
 
 type Axis = Literal["user", "item"]
 # From the log without its blocks, a partition's number and its inbox.
 type LogStep = Callable[["IndexedLog", int, list[Block]], Iterable[Block]]
 
 
-def partition_count(pairs: int, users: int, items: int) -> int:
+def partition_count(work_of_users: int, items: int) -> int:
     """From the data alone, so that no list depends on the cluster. A power of two fills most clusters evenly."""
-    work = pairs + WORK_OF_A_USER * users + WORK_OF_AN_ITEM * items
+    work = work_of_users + WORK_OF_AN_ITEM * items
     return 1 if work <= WORK_IN_ONE_TASK else 2 ** max(round(log2(work / WORK_PER_PARTITION)), 1)
+
+
+def validation_share(pair_count: int) -> float:
+    """Of the pairs, on which training stops early."""
+    return min(VALIDATION_SHARE, MOST_VALIDATED / max(pair_count, 1))
+
+
+def count_pairs(partition: int, pairs: Ragged) -> Iterator[Block]:
+    """The blocks that `IndexedLog.with_pairs` takes."""
+    yield Block(partition, "pairs", partition, pairs.arrays)
+    yield report("pairs", partition, pair_count=pairs.starts[-1], consumer_count=np.count_nonzero(pairs.lengths))
 
 
 @dataclass(frozen=True)
@@ -117,6 +131,9 @@ class IndexedLog:
         """With one task for each partition."""
         return self.engine.run(partial(step, self.detached()), self.partitions, *inputs)
 
+    def share(self, step: LogStep, *inputs: Blocks) -> Shared:
+        return self.engine.share(self.run(step, *inputs))
+
     def keep(self, name: str, step: LogStep, *inputs: Blocks) -> Blocks:
         return self.engine.keep(name, self.run(step, *inputs))
 
@@ -125,6 +142,13 @@ class IndexedLog:
         attached = partial(_attached, self.detached(), program)
         alone = self.partitions == 1 if alone is None else alone
         return self.engine.compute(name, attached, self.blocks, *inputs, in_one_task=alone)
+
+    def replacing(self, kind: str, blocks: Blocks, **changes: Any) -> Self:
+        others = self.only(*(other for other in KINDS if other != kind))
+        return replace(self, blocks=others + Blocks(blocks.only(kind).sources), **changes)
+
+    def with_pairs(self, kept: Blocks, **changes: Any) -> Self:
+        return self.replacing("pairs", kept, **kept.totals("pairs"), **changes)
 
     def scope(self, name: str, **changes: Any) -> Self:
         """The same log, or a changed one, whose results have names of their own."""

@@ -2,26 +2,21 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from math import inf
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.config.schema import Recommend, Settings
-from sparkugc.data.checks import example_of
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import RULE_COLUMNS
-from sparkugc.data.spelling import compare_spelling
-from sparkugc.data.splits import sampled
-from sparkugc.engine.exchange import Cluster
-from sparkugc.engine.numbering import number_rows
+from sparkugc.data.spelling import compare_spelling, example_of
+from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.progress import log
 
 
 @dataclass(frozen=True)
 class Rules:
-    cluster: Cluster
+    frames: Frames
     tables: dict[str, DataFrame]
     sizes: dict[str, int]
     as_given: dict[str, DataFrame]  # with the rows whose ids do not fit the log's type
@@ -33,41 +28,12 @@ class Rules:
     def within(self, rule: str, frame: DataFrame, column: str | None = None) -> DataFrame:
         return self._joined(rule, frame, column, "left_semi")
 
-    def marked(self, items: DataFrame, chosen: Recommend) -> DataFrame:
-        """Add `allowed` and `shown`. An item of unknown age is too old."""
-        allowed = F.col("listed")
-        if "blocked_items" in self.tables:
-            items = items.join(self._small("blocked_items").withColumn("blocked", F.lit(True)), "item_id", "left")
-            allowed &= F.col("blocked").isNull()
-        shown = allowed & (F.col("age") <= (chosen.max_age_days or inf))
-        return items.withColumns({"allowed": allowed, "shown": shown}).drop("blocked")
-
-    def readers(
-        self, users: DataFrame, user_count: int, pairs: DataFrame, items: DataFrame, settings: Settings
-    ) -> tuple[DataFrame, int]:
-        """Who gets a list, and a number above all their indices."""
-        readers, strangers, chosen = users, 0, settings.recommend
-        if settings.input.interactions.sample_users < 1:
-            readers = readers.where(sampled(settings, "user_id"))
-        if chosen.active_days:
-            consuming = pairs.where(F.col("latest") <= chosen.active_days).select("user")
-            creating = items.where(F.col("age") <= chosen.active_days).select("creator")
-            readers = readers.join(consuming.union(creating), "user", "left_semi")
-        readers = self.within("target_users", readers)
-        if "target_users" in self.tables and not chosen.active_days:
-            # Numbered apart, so that naming someone whom the log has never seen leaves the model as it is.
-            unknown = self.without("excluded_users", self.tables["target_users"].join(users, "user_id", "left_anti"))
-            unknown, strangers = number_rows(
-                self.cluster, unknown.where(sampled(settings, "user_id")), "user", "user_id"
-            )
-            readers = readers.unionByName(unknown.withColumn("user", F.col("user") + user_count), True)
-        return readers if readers is users else self.cluster.keep(readers), user_count + strangers
-
-    def blocked_creators(self, readers: DataFrame, creators: DataFrame) -> DataFrame | None:
-        if "blocked_creators" not in self.tables:
-            return None
-        blocks = self.tables["blocked_creators"].join(readers, "user_id", "inner")
-        return self.cluster.keep(blocks.join(creators, "creator_id", "inner").select("user", "creator"))
+    def names(self, rule: str, frame: DataFrame, column: str, mark: str) -> DataFrame:
+        """Add a column that says whether the rule's table has the row's id."""
+        if rule not in self.tables:
+            return frame.withColumn(mark, F.lit(False))
+        named = self._small(rule).toDF(column).withColumn(mark, F.lit(True))
+        return frame.join(named, column, "left").fillna(False, mark)
 
     def check_spelling(self, users: DataFrame, items: DataFrame, are_all: bool = True) -> None:
         """Against the distinct known ids. A ban in another spelling would do nothing, unseen."""
@@ -75,7 +41,7 @@ class Rules:
             for column in RULE_COLUMNS[rule]:
                 named = table.select(F.coalesce(F.col(column).cast("string"), f"unfit_{column}")).distinct()
                 known = items if column == "item_id" else users
-                check_named_ids(f"input.{rule}", column, self.cluster.lookup(named, self.sizes[rule]), known, are_all)
+                check_named_ids(f"input.{rule}", column, self.frames.lookup(named, self.sizes[rule]), known, are_all)
 
     def _joined(self, rule: str, frame: DataFrame, column: str | None, how: str) -> DataFrame:
         if rule not in self.tables:
@@ -84,7 +50,7 @@ class Rules:
         return frame.join(named, named.columns, how).select(*frame.columns)
 
     def _small(self, rule: str) -> DataFrame:
-        return self.cluster.lookup(self.tables[rule], self.sizes[rule])
+        return self.frames.lookup(self.tables[rule], self.sizes[rule])
 
 
 def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFrame, are_all: bool = True) -> None:
@@ -100,12 +66,12 @@ def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFram
         log.warning("%s names no known %s. Its ids are like %r, the log's like %r.", setting, column, theirs, ours)
 
 
-def keep_rules(cluster: Cluster, sources: Mapping[str, DataFrame]) -> Rules:
+def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:
     """Read each rule's table once, so that all tables of a run obey the same version of it."""
     given, tables, sizes = {}, {}, {}
     for name, table in sources.items():
         with explained(f"input.{name}"):
-            kept = given[name] = cluster.keep(table.distinct())
+            kept = given[name] = frames.keep(table.distinct())
         columns = RULE_COLUMNS[name]
         tables[name] = kept.select(*columns).dropna()
         rows, sizes[name] = kept.agg(F.count("*"), F.count(F.concat(*columns))).collect()[0]
@@ -114,4 +80,4 @@ def keep_rules(cluster: Cluster, sources: Mapping[str, DataFrame]) -> Rules:
             if not sizes[name]:
                 raise InputError(f"{fault} None of its rows could apply: check that it holds the same ids.")
             log.warning("%s Those rows are left out.", fault)
-    return Rules(cluster, tables, sizes, given)
+    return Rules(frames, tables, sizes, given)

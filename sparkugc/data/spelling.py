@@ -1,8 +1,11 @@
 """One id in two spellings. It would make two users of one, and let a ban pass its target by."""
 
+from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 from pyspark.sql.types import StringType
@@ -28,19 +31,27 @@ class Comparison(NamedTuple):
     misspelt: tuple[str, str] | None  # one that is known only in another spelling, and that spelling
 
 
-def without_missing_users(grouped: DataFrame, inputs: Inputs) -> tuple[DataFrame, Inputs]:
-    """In CSV, NA or None is a missing user among ids such as 17 or u17, and a person among names."""
-    user = F.col("user_id")
-    if not inputs.is_untyped or grouped.schema["user_id"].dataType != StringType():
-        return grouped, inputs
-    share = grouped.where(~user.isin(*MISSING_WORDS)).agg(F.avg(user.rlike(r"\d").cast("int"))).collect()[0][0]
-    if (share or 0) < GENERATED_SHARE:
-        return grouped, inputs
-    is_missing, creator = user.isin(*MISSING_WORDS), F.col("creator_id")
-    changes = {name: F.when(~is_missing, F.col(name)) for name in ("user_id", "item_id")}
-    grouped = grouped.withColumns(changes | {"fate": F.when(is_missing, "no_user_id").otherwise(F.col("fate"))})
-    items = inputs.items and inputs.items.withColumn("creator_id", F.when(~creator.isin(*MISSING_WORDS), creator))
-    return grouped, replace(inputs, items=items)
+def without_missing_users(inputs: Inputs, events: Mapping[str, int]) -> Inputs:
+    """In CSV, NA or None is a missing user among ids such as 17 or u17, and a person among names.
+
+    `events` counts those of such `words`, those of all `others`, and those of ids `with_digit`.
+    """
+    if not events["others"] or events["with_digit"] < GENERATED_SHARE * events["others"]:
+        return inputs
+
+    def without_words(frame: DataFrame, column: str) -> DataFrame:
+        return frame.withColumn(column, F.when(~F.col(column).isin(*MISSING_WORDS), F.col(column)))
+
+    items = inputs.items and without_words(inputs.items, "creator_id")
+    return replace(inputs, events=without_words(inputs.events, "user_id"), items=items)
+
+
+def count_doubtful(ids: pa.Array) -> int:
+    """The ids that could be a second spelling. Nearly every site has none, and is spared `check_one_spelling`."""
+    if not (pa.types.is_string(ids.type) or pa.types.is_large_string(ids.type)):
+        return 0
+    is_hexadecimal = pc.and_(pc.match_substring_regex(ids, HEXADECIMAL), pc.match_substring_regex(ids, "[A-F{}]"))
+    return pc.or_(is_hexadecimal, pc.match_substring_regex(ids, f"^ | $|{AS_FLOAT}")).true_count
 
 
 def check_one_spelling(ids: DataFrame, inputs: Inputs) -> None:
@@ -135,3 +146,7 @@ def _place(spelling: str, column: str, inputs: Inputs) -> str:
         if frame is not None and (row := frame.where(F.col(name) == spelling).select("file").head()):
             return row.file or f"input.{setting}"
     return "the input"
+
+
+def example_of(frame: DataFrame, column: str) -> Any:
+    return frame.agg(F.min(column)).collect()[0][0]

@@ -1,7 +1,6 @@
 """Holding pairs out. Every choice is a hash of the pair, so none depends on row order or partitions."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from operator import or_
 
@@ -10,18 +9,11 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.dataset import Dataset
-
-VALIDATION_SHARE = 0.05
-MOST_VALIDATED = 20_000
-
-
-def validation_sample(pair_count: int, seed: int) -> Column:
-    """The pairs on which training stops early."""
-    return hashed_sample(min(VALIDATION_SHARE, MOST_VALIDATED / max(pair_count, 1)), seed, "user", "item")
+from sparkugc.data.log import MOST_VALIDATED, validation_share
 
 
 def hashed_sample(share: float, seed: int, *keys: str | Column, salt: str | None = None) -> Column:
-    return lot(seed, *keys, salt=salt) < share if share < 1 else F.lit(True)
+    return hash_fraction(seed, *keys, salt=salt) < share if share < 1 else F.lit(True)
 
 
 def sampled(settings: Settings, user_id: str, *if_null: str) -> Column:
@@ -34,7 +26,7 @@ def sampled(settings: Settings, user_id: str, *if_null: str) -> Column:
     return hashed_sample(share, settings.seed, key, salt="sample")
 
 
-def lot(seed: int, *keys: str | Column, salt: str | None = None) -> Column:
+def hash_fraction(seed: int, *keys: str | Column, salt: str | None = None) -> Column:
     """A number from 0 to 1 that depends on nothing else."""
     return F.pmod(F.xxhash64(*keys, F.lit(seed), F.lit(salt).cast("string")), F.lit(2**30)) / 2**30
 
@@ -68,14 +60,13 @@ def _test_sizes(share: float) -> tuple[Column, Column]:
 def training_part(dataset: Dataset, marked: DataFrame, seed: int, one_per_user: bool) -> Dataset:
     """The dataset without its test pairs, and with its own pairs for early stopping."""
     pairs = marked.where(~F.col("is_test")).drop("is_test")
-    pair_count = pairs.count()
-    held_out = validation_sample(pair_count, seed)
     if one_per_user:
-        validated = hashed_sample(min(1, MOST_VALIDATED / dataset.user_count), seed, "user")
+        validated = hashed_sample(min(1, MOST_VALIDATED / dataset.log.users.count), seed, "user")
         held_out = validated & (_place(f"validation {seed}") == 1)
+    else:
+        held_out = hashed_sample(validation_share(pairs.count()), seed, "user", "item")
     # The test pairs come from all times, so freshness says nothing about them.
-    pairs = dataset.cluster.keep(pairs.withColumn("held_out", held_out))
-    return replace(dataset, pairs=pairs, pair_count=pair_count, cut=None, idle_days=0)
+    return dataset.with_pairs(dataset.frames.keep(pairs.withColumn("held_out", held_out)))
 
 
 def _place(salt: str, *first: Column) -> Column:

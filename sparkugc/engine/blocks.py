@@ -1,12 +1,8 @@
-"""Blocks: the bundles of arrays that tasks send to each other.
-
-Users and items are dense indices. Of `n` parts, index `i` belongs to part `i % n`, at place
-`i // n`. Striding spreads ids that sort together, such as the oldest accounts, over all parts.
-"""
+"""Blocks: the bundles of arrays that tasks send to each other."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -19,13 +15,11 @@ type Arrays = dict[str, Array]
 NO_CREATOR = NO_ITEM = NO_USER = -1
 # The receiver of a report: a block of a small, fixed size.
 DRIVER = -1
-# A streamed block arrives with this added to its sender.
-STREAMED = 2**30
 
 
 @dataclass(frozen=True)
 class Block:
-    """Named arrays, addressed to one part of the next stage."""
+    """Named arrays, addressed to one partition of the next stage."""
 
     to: int
     kind: str
@@ -34,14 +28,6 @@ class Block:
 
     def __getitem__(self, name: str) -> Array:
         return self.arrays[name]
-
-
-type Step = Callable[[int, Iterable[Block]], Iterable[Block]]
-
-
-def as_streamed(block: Block) -> Block:
-    """It then reaches its task after the task's own blocks."""
-    return replace(block, sender=block.sender + STREAMED)
 
 
 def of_kind(blocks: Iterable[Block], kind: str) -> list[Block]:
@@ -90,6 +76,7 @@ def read_message(block: Block) -> Any:
 
 
 def part_size(total: int, part: int, parts: int) -> int:
+    """Where index i belongs to part `i % parts`."""
     return len(range(part, total, parts))
 
 

@@ -38,6 +38,7 @@ class Blocks:
         return Blocks(self.sources + other.sources, self.reports + other.reports, {**self.figures, **other.figures})
 
     def only(self, *kinds: str) -> "Blocks":
+        """A kind also stands for its subkinds, which are written kind/detail."""
         narrowed = (
             Source(data, tuple(kind for kind in kinds if had is None or kind in had)) for data, had in self.sources
         )
@@ -96,28 +97,32 @@ class Engine(ABC):
 
     @abstractmethod
     def compute(self, name: str, program: Program, *inputs: Blocks, in_one_task: bool = False) -> Blocks:
-        """Keep the program's result, and free all else that it has kept or shared."""
+        """Keep the program's result, and free all else that it has kept or shared. It is one stage of the run."""
+
+    def together(self, *programs: Callable[[], Blocks]) -> list[Blocks]:
+        """Side by side where there are task slots for that, so that one with few tasks leaves none idle."""
+        return [program() for program in programs]
 
 
 class InMemory(Engine):
+    """A source is a list, in which the reports stay until it is kept."""
+
     @staticmethod
     def holding(blocks: Iterable[Block]) -> Blocks:
-        given = list(blocks)
-        reports = tuple(block for block in given if block.to == DRIVER)
-        return Blocks((Source([block for block in given if block.to != DRIVER]),), reports)
+        return Blocks((Source(list(blocks)),))
 
     @staticmethod
     def listed(*inputs: Blocks) -> list[Block]:
         sources = (source for blocks in inputs for source in blocks.sources)
-        return [block for data, kinds in sources for block in data if kinds is None or block.kind in kinds]
+        wanted = (b for data, kinds in sources for b in data if is_among(b.kind, kinds))
+        return list({id(block): block for block in wanted if block.to != DRIVER}.values())
 
     def run(self, step: Step, tasks: int, *inputs: Blocks) -> Blocks:
         made = [block for partition, inbox in by_partition(self.listed(*inputs)) for block in step(partition, inbox)]
-        upstream = (report for blocks in inputs for report in blocks.reports if not _is_kept(blocks))
-        return self.holding([*upstream, *made])
+        return self.holding([*_reports(*inputs), *made])
 
     def keep(self, name: str, blocks: Blocks) -> Blocks:
-        return replace(blocks, sources=(Source(_Kept(self.listed(blocks))),))
+        return Blocks((Source(self.listed(blocks)),), _reports(blocks), blocks.figures)
 
     def release(self, *kept: Blocks) -> None:
         for blocks in kept:
@@ -138,16 +143,17 @@ class InMemory(Engine):
         return replace(program(self, *inputs), reports=())
 
 
-class _Kept(list[Block]):
-    """Tells a kept result, whose reports have been delivered, from one whose reports go along to the next step's."""
+def _reports(*inputs: Blocks) -> tuple[Block, ...]:
+    return tuple(block for blocks in inputs for data, _ in blocks.sources for block in data if block.to == DRIVER)
 
 
-def _is_kept(blocks: Blocks) -> bool:
-    return all(isinstance(source.data, _Kept) for source in blocks.sources)
+def is_among(kind: str, kinds: tuple[str, ...] | None) -> bool:
+    return kinds is None or kind.partition("/")[0] in kinds
 
 
 def by_partition(blocks: Iterable[Block]) -> list[tuple[int, list[Block]]]:
+    """Each inbox is in the order of kind and sender, so that no sum depends on the order of arrival."""
     inboxes: dict[int, list[Block]] = {}
-    for block in blocks:
+    for block in sorted(blocks, key=lambda block: (block.kind, block.sender)):
         inboxes.setdefault(block.to, []).append(block)
     return sorted(inboxes.items())

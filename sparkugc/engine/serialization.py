@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from mmap import mmap
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +31,7 @@ def to_bytes(arrays: Arrays) -> pa.Buffer:
     return sink.getvalue()
 
 
-def from_bytes(payload: bytearray) -> Arrays:
+def from_bytes(payload: bytearray | mmap) -> Arrays:
     whole = pa.py_buffer(payload)
     batch = pa.ipc.open_stream(whole).read_next_batch()
     arrays = {name: batch[name].values for name in batch.schema.names}

@@ -136,11 +136,11 @@ def cores_per_task(spark: SparkSession) -> int:
     return max(1, int(float(spark.conf.get("spark.task.cpus", "1") or 1)))
 
 
-def describe_tasks(spark: SparkSession) -> str:
+def count_tasks(spark: SparkSession) -> tuple[int, int]:
+    """Of the running stages: the finished ones, and all."""
     tracker = spark.sparkContext.statusTracker()
     stages = [info for stage in tracker.getActiveStageIds() if (info := tracker.getStageInfo(stage))]
-    done, total = sum(s.numCompletedTasks for s in stages), sum(s.numTasks for s in stages)
-    return f", {done} of {total} current tasks finished" if total else ""
+    return sum(stage.numCompletedTasks for stage in stages), sum(stage.numTasks for stage in stages)
 
 
 def has_jvm_ended() -> bool:

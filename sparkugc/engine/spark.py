@@ -1,37 +1,44 @@
-"""The engine on Spark: a step is a stage of Arrow tasks, a shuffle carries its blocks, and a broadcast shares them."""
+"""The engine on Spark. A step is a stage of Arrow tasks, a shuffle carries its blocks, and a broadcast shares them.
+
+Where tasks can open the folder in which results are kept, they read those in place.
+"""
 
 import json
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from operator import or_
+from pathlib import Path
 from typing import Any, Protocol
+from uuid import uuid4
 
-import pyarrow as pa
-from pyspark import Accumulator, AccumulatorParam, Broadcast, TaskContext
-from pyspark.sql import DataFrame, SparkSession
+from pyspark import Accumulator, AccumulatorParam, Broadcast
+from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.pandas.types import from_arrow_schema, to_arrow_schema
 from pyspark.sql.types import StructType
 
 from sparkugc import errors
-from sparkugc.engine.blocks import DRIVER, Arrays, Block, message, read_message
-from sparkugc.engine.engine import Blocks, Engine, InMemory, Program, Shared, Source, Step, by_partition
-from sparkugc.engine.serialization import SCHEMA, decode, encode, from_bytes, to_bytes, to_column
+from sparkugc.engine import workers
+from sparkugc.engine.blocks import DRIVER, Arrays, Block, read_message
+from sparkugc.engine.engine import Blocks, Engine, Program, Shared, Source, Step
+from sparkugc.engine.files import BlockFolder, load_group, write_parquet
+from sparkugc.engine.serialization import SCHEMA, decode, from_bytes, to_bytes
 from sparkugc.engine.session import drop_checkpoint
-from sparkugc.engine.tasks import Batches, as_task
+from sparkugc.engine.tasks import as_task
+from sparkugc.engine.workers import Inboxes, Reader, Reports, TableStep
+from sparkugc.progress import Progress
 
 BLOCK_SCHEMA = from_arrow_schema(SCHEMA)
-ROWS_PER_BATCH = 16_384
-
-type Reports = dict[tuple[str, int], bytes]
-# From the number of a task and its rows.
-type Reader = Callable[[int, Batches], Iterable[Block]]
-type TableStep = Callable[[int, list[Block]], Iterable[Arrays]]
 
 
 class Store(Protocol):
     """Where kept results lie. A record says that the result of its name is finished, and outlasts the result."""
+
+    def local_folder(self, name: str) -> Path | None:
+        """Where tasks can open it by its path. Otherwise it is written and read as a frame."""
 
     def write(self, name: str, frame: DataFrame) -> DataFrame: ...
     def read(self, name: str, schema: StructType) -> DataFrame: ...
@@ -42,6 +49,9 @@ class Store(Protocol):
 
 class Checkpoints:
     """In the executors, so nothing is found by a later application."""
+
+    def local_folder(self, name: str) -> None:
+        return None
 
     def write(self, name: str, frame: DataFrame) -> DataFrame:
         return frame.localCheckpoint()
@@ -59,130 +69,213 @@ class Checkpoints:
         return None
 
 
-@dataclass(eq=False)
-class Result:
-    """Its frame is planned at first use, so a resumed run never looks for a result that has been freed."""
-
-    plan: Callable[[], DataFrame]
-    name: str | None = None  # once it is kept
-    channels: Sequence[Accumulator[Reports]] = ()  # for the reports of the steps that have yet to run
+@dataclass(frozen=True, eq=False)
+class Kept:
+    name: str
+    folder: Path | None
+    # Called at first use, so that a resumed run never looks for a result that has been freed.
+    read: Callable[[], DataFrame]
 
     @cached_property
     def frame(self) -> DataFrame:
-        return self.plan()
+        return self.read()
+
+
+@dataclass(frozen=True, eq=False)
+class Pending:
+    """A step that has yet to run."""
+
+    rows: Callable[[], DataFrame]
+    reader: Reader
+    channels: Sequence[Accumulator[Reports]]  # for the reports of the steps before it, and last for its own
+
+    @cached_property
+    def frame(self) -> DataFrame:
+        return self.sending_to(None)
+
+    def sending_to(self, folder: BlockFolder | None) -> DataFrame:
+        return self.rows().mapInArrow(
+            partial(as_task, partial(workers.send, self.reader, self.channels[-1], folder)), BLOCK_SCHEMA
+        )
+
+
+@dataclass(frozen=True)
+class Table:
+    """The rows that a step will give."""
+
+    step: TableStep
+    schema: StructType
+    rows: DataFrame
+    inboxes: Inboxes
+
+    @cached_property
+    def frame(self) -> DataFrame:
+        task = partial(workers.tabulate, self.step, self.inboxes, to_arrow_schema(self.schema))
+        return self.rows.mapInArrow(partial(as_task, task), self.schema)
+
+    def write_to(self, folder: Path, constants: Mapping[str, str]) -> None:
+        """As Parquet, with further columns that have one value."""
+        schema = to_arrow_schema(self.schema)
+        task = partial(workers.write_table, self.step, self.inboxes, schema, folder, constants)
+        self.rows.mapInArrow(partial(as_task, task), BLOCK_SCHEMA).collect()
+        if not any(folder.glob("*.parquet")):
+            write_parquet(folder / "part-00000.parquet", schema, constants, ())
 
 
 class SparkEngine(Engine):
-    def __init__(self, spark: SparkSession, store: Store | None = None, prefix: str = "") -> None:
+    def __init__(
+        self, spark: SparkSession, store: Store | None = None, progress: Progress | None = None, prefix: str = ""
+    ) -> None:
         self.spark, self._store, self._prefix = spark, store or Checkpoints(), prefix
-        self._kept: list[Result] = []
+        self.progress = progress or Progress()
+        self._kept: list[Kept] = []
         self._broadcasts: list[Broadcast[list[Block]]] = []
         self._scopes: list[SparkEngine] = []
 
     def run(self, step: Step, tasks: int, *inputs: Blocks) -> Blocks:
-        return self._mapped(partial(_deliver, tasks, inputs), partial(_run_step, step), _channels(inputs))
+        given = sum(inputs, Blocks())
+        reader = partial(workers.run_step, step, partial(workers.inboxes, _folders(given), tasks))
+        return self._pending(partial(self._deliver, tasks, given), reader, given)
 
     def read(self, reader: Reader, frame: DataFrame) -> Blocks:
         """Turn the rows of each of the frame's own partitions into blocks."""
-        return self._mapped(lambda: frame, reader, [])
+        return self._pending(lambda: frame, reader, Blocks())
 
-    def tabulate(self, step: TableStep, schema: StructType, tasks: int, *inputs: Blocks) -> DataFrame:
-        """Like `run`, for a step that gives the columns of a table. `has_COLUMN` marks the rows that are not null."""
-        task = partial(_tabulate, step, to_arrow_schema(schema))
-        return _deliver(tasks, inputs).mapInArrow(partial(as_task, task), schema)
+    def tabulate(self, step: TableStep, schema: StructType, tasks: int, *inputs: Blocks) -> Table:
+        """Like `run`, for a step that gives the columns of a table."""
+        given = sum(inputs, Blocks())
+        return Table(step, schema, self._deliver(tasks, given), partial(workers.inboxes, _folders(given), tasks))
 
     def keep(self, name: str, blocks: Blocks) -> Blocks:
         name = self._prefix + name
-        if (reports := self._store.recorded(name)) is None:
-            frame = self._store.write(name, _frame(blocks))
+        reports, kept = self._store.recorded(name), self._finished(name)
+        if reports is None:
+            if kept.folder:
+                self._save(kept.folder, blocks)
+            else:
+                frame = self._store.write(name, _frame(blocks))
+                kept = replace(kept, read=lambda: frame)
             reports = []
-            for channel in _channels([blocks]):
+            for channel in _channels(blocks):
                 reports += [(*address, b64encode(payload).decode()) for address, payload in channel.value.items()]
                 channel.value = {}
             self._store.record(name, reports)
-            result = self._holding(Result(lambda: frame, name))
-        else:
-            result = self._finished(name)
+        self._kept.append(kept)
         decoded = (
             Block(DRIVER, kind, sender, from_bytes(bytearray(b64decode(text)))) for kind, sender, text in reports
         )
-        return Blocks((Source(result),), tuple(decoded), blocks.figures)
+        return Blocks((Source(kept),), tuple(decoded), blocks.figures)
 
     def release(self, *kept: Blocks) -> None:
         self._free({source.data for blocks in kept for source in blocks.sources}.__contains__)
 
     def share(self, blocks: Blocks, groups: int = 1) -> Shared:
+        if self._store.local_folder(self._prefix + (name := f"shared_{uuid4().hex}")):
+            folders = _folders(self.keep(name, blocks) if _channels(blocks) else blocks)
+            return Shared([partial(load_group, folders, group, groups) for group in range(groups)])
         frame, loaders = _frame(blocks), []
         for group in range(groups):
             rows = frame.where(F.col("to") % groups == group) if groups > 1 else frame
-            self._broadcasts.append(self.spark.sparkContext.broadcast(decode(rows.toArrow().to_batches())))
-            loaders.append(partial(_load, self._broadcasts[-1], groups == 1))
+            self._broadcasts.append(broadcast := self.spark.sparkContext.broadcast(decode(rows.toArrow().to_batches())))
+            loaders.append(partial(_load, broadcast, groups == 1))
         return Shared(loaders)
 
     def scope(self, name: str) -> SparkEngine:
-        self._scopes.append(inner := SparkEngine(self.spark, self._store, f"{self._prefix}{name}/"))
+        self._scopes.append(inner := SparkEngine(self.spark, self._store, self.progress, f"{self._prefix}{name}/"))
+        return inner
+
+    def quiet_scope(self) -> SparkEngine:
+        """For one of many computations inside a stage, whose own stages are not worth a word."""
+        inner = self.scope("inner")
+        inner.progress = Progress()
         return inner
 
     def close(self) -> None:
-        self._free(lambda result: True)
-        self.unshare()
-
-    def unshare(self) -> None:
-        for scope in list(self._scopes):
-            scope.unshare()
-        while self._broadcasts:
-            self._broadcasts.pop().destroy()
+        # Results in the lake stay, for a run that resumes this one.
+        self._free(lambda kept: isinstance(self._store, Checkpoints))
+        self._unshare()
 
     def compute(self, name: str, program: Program, *inputs: Blocks, in_one_task: bool = False) -> Blocks:
-        if in_one_task:
-            return self._compute_in_one_task(name, program, inputs)
+        with self.progress.stage(self._prefix + name):
+            return (self._compute_in_one_task if in_one_task else self._compute_in_stages)(name, program, inputs)
+
+    def together(self, *programs: Callable[[], Blocks]) -> list[Blocks]:
+        with ThreadPoolExecutor(len(programs)) as threads:
+            return list(threads.map(lambda program: program(), programs))
+
+    def _compute_in_stages(self, name: str, program: Program, inputs: Sequence[Blocks]) -> Blocks:
         inner, finished = self.scope(name), f"{self._prefix}{name}"
         if found := self._store.recorded(finished):
-            sources = (Source(inner._finished(kept), kinds and tuple(kinds)) for kept, kinds in found["sources"])
-            return Blocks(tuple(sources), figures=found["figures"])
+            sources = tuple(Source(self._finished(kept), kinds and tuple(kinds)) for kept, kinds in found["sources"])
+            inner._kept += [source.data for source in sources]
+            return Blocks(sources, figures=found["figures"])
         result = program(inner, *inputs)
         described = [(data.name, kinds) for data, kinds in result.sources]
         self._store.record(finished, {"sources": described, "figures": result.figures})
         inner._free(lambda kept: all(kept is not source.data for source in result.sources))
-        inner.unshare()
+        inner._unshare()
         # As a resumed run would read them.
         return Blocks(result.sources, figures=json.loads(json.dumps(result.figures)))
 
     def _compute_in_one_task(self, name: str, program: Program, inputs: Sequence[Blocks]) -> Blocks:
         def numbered() -> DataFrame:
             frames = (
-                _frame(blocks).withColumn("kind", F.concat(F.lit(f"{place} "), "kind"))
+                frame.withColumn("kind", F.concat(F.lit(f"{place} "), "kind"))
                 for place, blocks in enumerate(inputs)
-                if blocks.sources
+                for frame in _frames(blocks)
             )
-            return reduce(DataFrame.union, frames).coalesce(1)
+            return reduce(DataFrame.union, frames, self._turns(1)).coalesce(1)
 
-        reader = partial(_run_program, program, [blocks.figures for blocks in inputs])
-        kept = self.keep(name, self._mapped(numbered, reader, []))
+        reader = partial(workers.run_program, program, [(_folders(blocks), blocks.figures) for blocks in inputs])
+        kept = self.keep(name, self._pending(numbered, reader, Blocks()))
         outcome = read_message(kept.reports[0])
         if "error" in outcome:
             raise getattr(errors, outcome["error"])(outcome["message"])
         return Blocks(kept.sources, figures=outcome["figures"])
 
-    def _mapped(self, rows: Callable[[], DataFrame], reader: Reader, upstream: list[Accumulator[Reports]]) -> Blocks:
+    def _pending(self, rows: Callable[[], DataFrame], reader: Reader, given: Blocks) -> Blocks:
         channel: Accumulator[Reports] = self.spark.sparkContext.accumulator({}, _ByAddress())
-        task = partial(as_task, partial(_send, reader, channel))
-        result = Result(lambda: rows().mapInArrow(task, BLOCK_SCHEMA), channels=[*upstream, channel])
-        return Blocks((Source(result),))
+        return Blocks((Source(Pending(rows, reader, [*_channels(given), channel])),))
 
-    def _finished(self, name: str) -> Result:
-        return self._holding(Result(partial(self._store.read, name, BLOCK_SCHEMA), name))
+    def _finished(self, name: str) -> Kept:
+        return Kept(name, self._store.local_folder(name), partial(self._store.read, name, BLOCK_SCHEMA))
 
-    def _holding(self, result: Result) -> Result:
-        self._kept.append(result)
-        return result
+    def _deliver(self, tasks: int, given: Blocks) -> DataFrame:
+        frames, turns = list(_frames(given)), [self._turns(tasks)] if _folders(given) else []
+        if not frames:
+            return self._turns(tasks)
+        frame = reduce(DataFrame.union, frames + turns)
+        return frame.coalesce(1) if tasks == 1 and not _channels(given) else frame.repartitionById(tasks, "to")
 
-    def _free(self, is_done: Callable[[Result], bool]) -> None:
+    def _turns(self, tasks: int) -> DataFrame:
+        # One call to the JVM, where each Column would take several.
+        empty = f"'{workers.TURN}' AS kind, 0 AS sender, 0 AS piece, X'{to_bytes({}).hex().decode()}' AS payload"
+        return self.spark.sql(f"SELECT int(id) AS `to`, {empty} FROM range(0, {tasks}, 1, {tasks})")
+
+    def _save(self, folder: Path, blocks: Blocks) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        steps = (
+            (data if isinstance(data, Pending) else self.read(workers.pass_on, data.frame).sources[0].data, kinds)
+            for data, kinds in _by_result(blocks).items()
+        )
+        reduce(DataFrame.union, (step.sending_to(BlockFolder(folder, kinds)) for step, kinds in steps)).collect()
+
+    def _free(self, is_done: Callable[[Kept], bool]) -> None:
         for scope in list(self._scopes):
             scope._free(is_done)
-        for result in [result for result in self._kept if is_done(result)]:
-            self._kept.remove(result)
-            self._store.delete(result.name or "", result.plan)
+        for kept in [kept for kept in self._kept if is_done(kept)]:
+            self._kept.remove(kept)
+            self._store.delete(kept.name, kept.read)
+
+    def _unshare(self) -> None:
+        for scope in list(self._scopes):
+            scope._unshare()
+        while self._broadcasts:
+            self._broadcasts.pop().destroy()
+
+
+def as_rows(partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    return (block.arrays for block in inbox)
 
 
 class _ByAddress(AccumulatorParam[Reports]):
@@ -196,67 +289,43 @@ class _ByAddress(AccumulatorParam[Reports]):
         return value1
 
 
-def _channels(inputs: Sequence[Blocks]) -> list[Accumulator[Reports]]:
-    return [channel for blocks in inputs for source in blocks.sources for channel in source.data.channels]
+def _by_result(blocks: Blocks) -> dict[Kept | Pending, tuple[str, ...] | None]:
+    """The kinds that are wanted of each."""
+    wanted: dict[Kept | Pending, tuple[str, ...] | None] = {}
+    for data, kinds in blocks.sources:
+        others = wanted.get(data, ())
+        wanted[data] = None if kinds is None or others is None else (*others, *kinds)
+    return wanted
 
 
-def _frame(*inputs: Blocks) -> DataFrame:
-    kinds_of: dict[Result, list[tuple[str, ...] | None]] = {}
-    for data, kinds in (source for blocks in inputs for source in blocks.sources):
-        kinds_of.setdefault(data, []).append(kinds)
-    frames = (
-        data.frame
-        if None in wanted
-        else data.frame.where(F.col("kind").isin([k for each in wanted for k in each or ()]))
-        for data, wanted in kinds_of.items()
-    )
-    return reduce(DataFrame.union, frames)
+def _channels(blocks: Blocks) -> list[Accumulator[Reports]]:
+    return [channel for data in _by_result(blocks) if isinstance(data, Pending) for channel in data.channels]
 
 
-def _deliver(tasks: int, inputs: Sequence[Blocks]) -> DataFrame:
-    frame = _frame(*inputs)
-    return frame.coalesce(1) if tasks == 1 and not _channels(inputs) else frame.repartitionById(tasks, "to")
+def _folders(blocks: Blocks) -> list[BlockFolder]:
+    return [
+        BlockFolder(data.folder, kinds)
+        for data, kinds in _by_result(blocks).items()
+        if isinstance(data, Kept) and data.folder
+    ]
+
+
+def _frames(blocks: Blocks) -> Iterator[DataFrame]:
+    """Of all that does not lie in a folder."""
+    for data, kinds in _by_result(blocks).items():
+        if not (isinstance(data, Kept) and data.folder):
+            yield data.frame if kinds is None else data.frame.where(_is_of_kind(kinds))
+
+
+def _frame(blocks: Blocks) -> DataFrame:
+    return reduce(DataFrame.union, _frames(blocks))
+
+
+def _is_of_kind(kinds: tuple[str, ...]) -> Column:
+    """In a form that Parquet can use to skip the others."""
+    return reduce(or_, (F.col("kind").between(kind, f"{kind}/~") for kind in kinds))
 
 
 def _load(broadcast: Broadcast[list[Block]], may_stay: bool) -> list[Block]:
     """Spark writes it once to the executor's disk. Under `spark.io.encryption.enabled` a worker gets it whole."""
     return broadcast.value if may_stay or not broadcast._path else broadcast.load_from_path(broadcast._path)
-
-
-def _send(reader: Reader, channel: Accumulator[Reports], batches: Batches) -> Iterator[pa.RecordBatch]:
-    context = TaskContext.get()
-    for block in reader(context.partitionId() if context else 0, batches):
-        if block.to == DRIVER:
-            channel.add({(block.kind, block.sender): to_bytes(block.arrays).to_pybytes()})
-        else:
-            yield from encode(block)
-
-
-def _run_step(step: Step, task: int, batches: Batches) -> Iterator[Block]:
-    for partition, inbox in by_partition(decode(batches)):
-        yield from step(partition, inbox)
-
-
-def _run_program(program: Program, figures: list[Mapping[str, Any]], task: int, batches: Batches) -> Iterator[Block]:
-    given: list[list[Block]] = [[] for _ in figures]
-    for block in decode(batches):
-        place, _, kind = block.kind.partition(" ")
-        given[int(place)].append(replace(block, kind=kind))
-    inputs = (InMemory.holding(blocks).with_figures(**each) for blocks, each in zip(given, figures, strict=True))
-    try:
-        result = program(InMemory(), *inputs)
-    except errors.SparkugcError as error:
-        # Raised here, Spark would retry the task and bury the message in a stack trace.
-        yield message("outcome", {"error": type(error).__name__, "message": str(error)})
-    else:
-        yield from InMemory.listed(result)
-        yield message("outcome", {"figures": result.figures})
-
-
-def _tabulate(step: TableStep, schema: pa.Schema, batches: Batches) -> Iterator[pa.RecordBatch]:
-    for partition, inbox in by_partition(decode(batches)):
-        for table in step(partition, inbox):
-            for first in range(0, len(table[schema.names[0]]), ROWS_PER_BATCH):
-                rows = {name: array[first : first + ROWS_PER_BATCH] for name, array in table.items()}
-                columns = [to_column(rows[each.name], each.type, rows.get(f"has_{each.name}")) for each in schema]
-                yield pa.record_batch(columns, schema=schema)

@@ -1,8 +1,11 @@
 """Compressed rows: row `r` holds `values[starts[r]:starts[r + 1]]`."""
 
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
 import numpy as np
 
-from sparkugc.engine.blocks import Array
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.compiled import compiled_leaf
 
 DENSE_ENOUGH = 8
@@ -89,3 +92,63 @@ def distinct_sorted(indices: Array) -> tuple[Array, Array]:
     is_present = np.zeros(indices.max() + 1, bool)
     is_present[indices] = True
     return np.flatnonzero(is_present).astype(indices.dtype), (np.cumsum(is_present, dtype=np.int32) - 1)[indices]
+
+
+class Ragged(NamedTuple):
+    """Compressed rows with several columns."""
+
+    starts: Array
+    columns: Arrays
+
+    @classmethod
+    def of(cls, arrays: Arrays) -> "Ragged":
+        return cls(arrays["starts"], {name: array for name, array in arrays.items() if name != "starts"})
+
+    @classmethod
+    def sorted_from(cls, rows: Array, row_count: int, columns: Arrays, by: str) -> "Ragged":
+        return cls(row_starts(rows, row_count), select_rows(columns, pair_order(rows, columns[by])))
+
+    @property
+    def arrays(self) -> Arrays:
+        return {"starts": self.starts} | self.columns
+
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.starts)
+
+    @property
+    def rows(self) -> Array:
+        """Of each entry."""
+        return expand(self.starts)
+
+    def where(self, kept: Array) -> "Ragged":
+        """The same rows, with the entries that this mask marks."""
+        return Ragged(np.append(0, np.cumsum(kept))[self.starts], select_rows(self.columns, kept))
+
+    def take(self, rows: Array) -> "Ragged":
+        """These rows. One past the last is empty."""
+        firsts, lengths = self.starts[rows], np.append(self.lengths, 0)[rows]
+        starts = np.append(0, np.cumsum(lengths))
+        entries = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
+        return Ragged(starts, select_rows(self.columns, entries))
+
+    def with_columns(self, **columns: Array) -> "Ragged":
+        return Ragged(self.starts, self.columns | columns)
+
+    def total(self, values: Array) -> Array:
+        """Of each row, from a value for each entry."""
+        return np.bincount(self.rows, values, len(self.starts) - 1).astype(float)
+
+
+def look_up(inbox: Iterable[Block], kind: str, key: str, wanted: Array, **blanks: Any) -> Arrays:
+    """Columns of a table for each of the wanted keys. Where it has no row, they are blank and not `known`."""
+    blocks = [block for block in of_kind(inbox, kind) if len(block[key])]
+    table = joined(blocks) if blocks else {key: wanted[:0]}
+    place = find(table[key], wanted)
+    found, rows = {"known": place >= 0}, np.flatnonzero(place >= 0)
+    for name, blank in blanks.items():
+        found[name] = np.full((len(wanted), *np.shape(blank)), blank)
+        # A stored column of vectors that are all null has no width.
+        if name in table and table[name].size:
+            found[name][rows] = table[name][place[rows]]
+    return found

@@ -4,39 +4,16 @@ import gc
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
 from zipimport import zipimporter
 
 import pyarrow as pa
-import pyarrow.compute as pc
 from pyspark import TaskContext
-
-from sparkugc.engine.blocks import Arrays, Block
-from sparkugc.engine.wire import decode_blocks, to_arrays
 
 Batches = Iterable[pa.RecordBatch]
 
 # Of one task. Their numbers must fit 32 bits.
 MOST_CHUNKS = 1024
 _modules_when_settled = 0
-
-
-@dataclass(frozen=True)
-class Task:
-    """Reads its Arrow input part by part, runs the step on each, and writes the results as Arrow."""
-
-    read: Callable[[Batches], Iterator[tuple[int, Any]]]
-    step: Callable[[int, Any], Iterable[Any]]
-    write: Callable[[Any], Batches]
-
-    def __call__(self, batches: Batches) -> Iterator[pa.RecordBatch]:
-        _claim_resources()
-        for part, given in self.read(batches):
-            for result in self.step(part, given):
-                yield from self.write(result)
-        _settle_worker()
 
 
 def as_task(work: Callable[[Batches], Batches], batches: Batches) -> Iterator[pa.RecordBatch]:
@@ -56,20 +33,6 @@ def chunked(task: int, batches: Batches, most_bytes: int) -> Iterator[tuple[int,
             held, size, number = [], 0, number + 1
     if held:
         yield number, pa.concat_batches(held)
-
-
-def read_blocks(batches: Batches) -> Iterator[tuple[int, Iterator[Block]]]:
-    return groupby(decode_blocks(batches), key=lambda block: block.to)
-
-
-def read_rows(batches: Batches) -> Iterator[tuple[int, Arrays]]:
-    received = list(batches)
-    if received:
-        table = pa.Table.from_batches(received)
-        parts = pc.unique(table["to"]).to_pylist()
-        for part in parts:
-            rows = table if len(parts) == 1 else table.filter(pc.field("to") == part)
-            yield part, to_arrays(rows.drop_columns("to"))
 
 
 def _claim_resources() -> None:

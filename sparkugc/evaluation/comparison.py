@@ -1,4 +1,4 @@
-"""`evaluate`: every contender on every split."""
+"""`evaluate`: every variant on every split."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +11,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparkugc.evaluation import exhibits
-from sparkugc.evaluation.contenders import Contender, contenders, judge, label, prepare, side_by_side
 from sparkugc.evaluation.metrics import Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
-from sparkugc.models.factors.rounds import Course
+from sparkugc.evaluation.variants import Variant, fit_and_score, label, model_variants, prepare, side_by_side
+from sparkugc.models.base import TrainingHistory
 from sparkugc.progress import Progress, log
 
 SCHEMAS = {
@@ -47,7 +47,7 @@ class Comparison:
     # By slice, over all repeats: test_users, each counted once, and test_pairs, counted in each repeat that has them.
     tested: pd.DataFrame = field(default_factory=pd.DataFrame)
     measured: pd.DataFrame = field(default_factory=pd.DataFrame)
-    courses: dict[str, Course] = field(default_factory=dict)
+    histories: dict[str, TrainingHistory] = field(default_factory=dict)
     sweeps: pd.DataFrame = field(default_factory=pd.DataFrame)
     similarity: dict[str, list[int]] = field(default_factory=dict)
     shared_items: dict[str, list[float]] = field(default_factory=dict)
@@ -104,14 +104,14 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
     protocol.check_reaches(chosen.repeats - 1)
     comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap(), protocol.remedy)
-    entrants = contenders(protocol)
+    variants = model_variants(protocol)
     measured: list[pd.DataFrame] = []
     tested: list[DataFrame] = []
     for repeat in range(chosen.repeats):
         with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:
             described = {
                 "repeat": repeat,
-                "training pairs": split.features.dataset.pair_count,
+                "training pairs": split.dataset.log.pair_count,
                 "test users": split.test_users,
                 "test pairs": split.test_pairs,
             }
@@ -121,32 +121,34 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
             if not split.test_pairs:
                 log.warning("Repeat %d has no test pairs, and is left out.", repeat)
                 continue
-            meter = Meter(split.features, chosen.cutoffs)
+            meter = Meter(split.dataset, chosen.cutoffs)
             # A seed of its own lets the luck of training show in the spread.
-            seeded = [entrant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for entrant in entrants]
-            verdicts, courses = _judge_all(split, seeded, protocol)
-            found = pd.DataFrame(meter.accuracy(verdicts) + meter.exposure(verdicts)).sort_values(
-                ["contender", "slice", "metric"]
+            seeded = [variant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for variant in variants]
+            ranks, histories = _score_all(split, seeded, protocol)
+            found = pd.DataFrame(meter.accuracy(ranks) + meter.exposure(ranks)).sort_values(
+                ["variant", "slice", "metric"]
             )
-            tested.append(protocol.dataset.cluster.keep(meter.tested_users(split.truth)))
+            tested.append(protocol.dataset.frames.keep(meter.tested_users(split.truth)))
             found["tested_slice"] = list(map(tested_slice, found.slice, found.users.notna(), strict=True))
             found = found.join(_test_counts(tested[-1]), "tested_slice")
             if not measured:
-                comparison.courses = {entrant.label: course for entrant, course in zip(entrants, courses, strict=True)}
+                comparison.histories = {
+                    variant.label: history for variant, history in zip(variants, histories, strict=True)
+                }
                 if chosen.exhibits:
-                    _add_exhibits(comparison, split, meter, protocol, entrants, verdicts, found)
+                    _add_exhibits(comparison, split, meter, protocol, variants, ranks, found)
             measured.append(
                 found.assign(
                     repeat=repeat,
-                    model=[entrants[number].name for number in found.contender],
-                    dimensions=pd.array([entrants[number].dimensions for number in found.contender], "Int32"),
+                    model=[variants[number].name for number in found.variant],
+                    dimensions=pd.array([variants[number].dimensions for number in found.variant], "Int32"),
                 )
             )
     if not measured:
         raise protocol.nothing_to_test()
     comparison.measured = pd.concat(measured, ignore_index=True).astype({"users": float, "error": float})
     comparison.tested = _test_counts(reduce(DataFrame.union, tested))
-    protocol.dataset.cluster.release(*tested)
+    protocol.dataset.frames.release(*tested)
     return comparison
 
 
@@ -155,40 +157,40 @@ def _test_counts(tested: DataFrame) -> pd.DataFrame:
     return pd.DataFrame(counts.collect(), columns=["slice", *TEST_COUNTS]).set_index("slice")
 
 
-def _judge_all(split: Split, entrants: list[Contender], protocol: Protocol) -> tuple[DataFrame, list[Course]]:
-    def judged(number: int) -> tuple[DataFrame, Course]:
+def _score_all(split: Split, variants: list[Variant], protocol: Protocol) -> tuple[DataFrame, list[TrainingHistory]]:
+    def score_one(number: int) -> tuple[DataFrame, TrainingHistory]:
         top_n = max(protocol.settings.evaluate.cutoffs)
-        verdicts, course = judge(split, entrants[number], top_n, split.features.dataset.cluster)
-        log.info("Judged %s.", entrants[number].label)
-        return verdicts.withColumn("contender", F.lit(number)), course
+        ranks, history = fit_and_score(split, variants[number], top_n, split.dataset.frames)
+        log.info("Scored %s.", variants[number].label)
+        return ranks.withColumn("variant", F.lit(number)), history
 
-    prepare(split, entrants)
+    prepare(split, variants)
     with ThreadPoolExecutor(side_by_side(split, protocol.settings)) as pool:
-        results = list(pool.map(judged, range(len(entrants))))
-    return reduce(DataFrame.union, (verdicts for verdicts, _ in results)), [course for _, course in results]
+        results = list(pool.map(score_one, range(len(variants))))
+    return reduce(DataFrame.union, (ranks for ranks, _ in results)), [history for _, history in results]
 
 
 def _add_exhibits(
     comparison: Comparison, split: Split, meter: Meter, protocol: Protocol,
-    entrants: list[Contender], verdicts: DataFrame, found: pd.DataFrame,
+    variants: list[Variant], ranks: DataFrame, found: pd.DataFrame,
 ) -> None:  # fmt: skip
-    dataset = split.features.dataset
+    dataset = split.dataset
     comparison.shared_items = exhibits.shared_items(dataset, protocol.settings.seed)
     if dataset.items.select("creator_id").dropna().head():
-        comparison.similarity = exhibits.similarity_histograms(split.features)
+        comparison.similarity = exhibits.similarity_histograms(dataset, split.features)
         overall = found[(found.slice == "all") & (found.metric == comparison.metric)]
-        leader = int(overall.contender.iloc[overall.value.argmax()])
-        shown = exhibits.most_shown_creators(dataset, verdicts.where(F.col("contender") == leader))
-        comparison.most_shown = {entrants[leader].label: shown}
-    if base := next((entrant for entrant in entrants if entrant.settings.model.name == "naive_bayes"), None):
+        leader = int(overall.variant.iloc[overall.value.argmax()])
+        shown = exhibits.most_shown_creators(dataset, ranks.where(F.col("variant") == leader))
+        comparison.most_shown = {variants[leader].label: shown}
+    if base := next((variant for variant in variants if variant.settings.model.name == "naive_bayes"), None):
         steps = pd.DataFrame(
             [(setting, value) for setting, values in exhibits.SWEEPS.items() for value in values],
             columns=["setting", "at"],
         )
         swept = [
-            Contender(f"{base.name}, {setting} = {at}", base.changed({setting: at}).settings)
+            Variant(f"{base.name}, {setting} = {at}", base.changed({setting: at}).settings)
             for setting, at in steps.values
         ]
-        comparison.sweeps = pd.DataFrame(meter.accuracy(_judge_all(split, swept, protocol)[0])).join(
-            steps.assign(model=base.name), "contender"
+        comparison.sweeps = pd.DataFrame(meter.accuracy(_score_all(split, swept, protocol)[0])).join(
+            steps.assign(model=base.name), "variant"
         )

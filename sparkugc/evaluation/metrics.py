@@ -1,4 +1,4 @@
-"""From verdicts to metrics, for all users and by slice. docs/methods.md defines each."""
+"""From ranks to metrics, for all users and by slice. docs/methods.md defines each."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 
+from sparkugc.data.dataset import Dataset
 from sparkugc.engine.blocks import NO_CREATOR
-from sparkugc.features.shared import Features
 
 # Fixed bounds, so that a slice means the same in every split and on every site.
 SLICE_BOUNDS = (0, 1, 5, 20, 100)
@@ -19,7 +19,7 @@ SLICES = ("all", *(f"{kind}:{span}" for kind in ("activity", "popularity") for s
 
 
 class Measurement(NamedTuple):
-    contender: int
+    variant: int
     slice: str
     metric: str
     value: float
@@ -39,20 +39,21 @@ def tested_slice(name: str, is_mean_over_users: bool) -> str:
 
 
 class Meter:
-    """Measures verdicts, rows of contender, user, item, rank and auc, against one split's training part."""
+    """Measures ranks, rows of variant, user, item, rank and auc, against one split's training part."""
 
-    def __init__(self, features: Features, cutoffs: Sequence[int]) -> None:
-        self.dataset, self.cutoffs = features.dataset, cutoffs
-        dataset, keep = self.dataset, self.dataset.cluster.keep
+    def __init__(self, dataset: Dataset, cutoffs: Sequence[int]) -> None:
+        self.dataset, self.cutoffs, keep = dataset, cutoffs, dataset.frames.keep
         self.activity = keep(dataset.pairs.groupBy("user").agg(F.count("*").alias("activity")))
-        listed = features.catalogue.where("shown")
-        self.items = keep(listed.select("item", "creator", F.col("consumers").alias("popularity")))
+        consumers = dataset.per_item(dataset.pairs.groupBy("item").agg(F.count("*").alias("popularity")))
+        self.items = keep(
+            dataset.items.where("shown").select("item", "creator").join(consumers, "item", "left").fillna(0)
+        )
         self.consumers = self.activity.count()
 
-    def accuracy(self, verdicts: DataFrame) -> list[Measurement]:
+    def accuracy(self, ranks: DataFrame) -> list[Measurement]:
         """Means over the users who have a test pair in the slice."""
-        group = ["contender", "slice", "user"]
-        tests = self._sliced(verdicts.where(~F.isnan("auc")))
+        group = ["variant", "slice", "user"]
+        tests = self._sliced(ranks.where(~F.isnan("auc")))
         hit_number = F.row_number().over(Window.partitionBy(*group).orderBy(F.col("rank") == 0, "rank"))
         ideal = F.from_json(
             F.lit(str([*accumulate(1 / log2(2 + n) for n in range(max(self.cutoffs)))])), "array<double>"
@@ -75,22 +76,20 @@ class Meter:
         values = F.array(*(value.cast("double") for value in metrics.values())).alias("values")
         by_user = tests.withColumn("hit_number", hit_number).groupBy(*group).agg(values)
         means = (
-            by_user.select("contender", "slice", F.posexplode("values"))
-            .groupBy("contender", "slice", "pos")
+            by_user.select("variant", "slice", F.posexplode("values"))
+            .groupBy("variant", "slice", "pos")
             .agg(F.avg("col"), F.count("*"), F.stddev("col") / F.sqrt(F.count("*")))
         )
         names = list(metrics)
-        return [
-            Measurement(contender, group, names[place], *rest) for contender, group, place, *rest in means.collect()
-        ]
+        return [Measurement(variant, group, names[place], *rest) for variant, group, place, *rest in means.collect()]
 
-    def exposure(self, verdicts: DataFrame) -> list[Measurement]:
+    def exposure(self, ranks: DataFrame) -> list[Measurement]:
         """What the tested users' lists show, against all listed items and their creators."""
-        shown = self._sliced(verdicts.where(F.col("rank") > 0))
+        shown = self._sliced(ranks.where(F.col("rank") > 0))
         times = F.create_map(*(part for k in self.cutoffs for part in (F.lit(k), F.count_if(F.col("rank") <= k))))
-        by_item = shown.groupBy("contender", "slice", "item", "creator", "popularity").agg(times.alias("times"))
+        by_item = shown.groupBy("variant", "slice", "item", "creator", "popularity").agg(times.alias("times"))
         by_item = by_item.select("*", F.explode("times").alias("k", "shown")).where("shown > 0")
-        group = ["contender", "slice", "k"]
+        group = ["variant", "slice", "k"]
         surprise = -F.log2((F.col("popularity") + 1) / (self.consumers + 1))
         by_creator = by_item.groupBy(*group, "creator").agg(
             F.sum("shown").alias("shown"),
@@ -106,8 +105,8 @@ class Meter:
             groups[row[:3]].append(row)
         catalogue = self._catalogue()
         return [
-            Measurement(contender, name, f"{metric}@{k}", value)
-            for (contender, name, k), rows in groups.items()
+            Measurement(variant, name, f"{metric}@{k}", value)
+            for (variant, name, k), rows in groups.items()
             for metric, value in _exposure_metrics(rows, *catalogue.get(name, catalogue["all"]))
         ]
 
@@ -115,8 +114,8 @@ class Meter:
         """slice, user_id, pairs. By id, since each day's split numbers the users anew."""
         return self.dataset.with_ids(self._sliced(truth).groupBy("slice", "user").agg(F.count("*").alias("pairs")))
 
-    def _sliced(self, verdicts: DataFrame) -> DataFrame:
-        described = verdicts.join(self.dataset.per_item(self.items), "item", "inner").join(
+    def _sliced(self, ranks: DataFrame) -> DataFrame:
+        described = ranks.join(self.dataset.per_item(self.items), "item", "inner").join(
             self.dataset.per_user(self.activity), "user", "left"
         )
         return described.withColumn("slice", F.explode(F.array(F.lit("all"), _slice("activity"), _slice("popularity"))))

@@ -11,10 +11,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sparkugc.evaluation.comparison import Comparison
-from sparkugc.evaluation.contenders import label
 from sparkugc.evaluation.metrics import SLICE_RANGES
 from sparkugc.evaluation.overlaps import MOST_SHARED
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS
+from sparkugc.evaluation.variants import label
 from sparkugc.evaluation.verdict import counted
 
 STYLE = {
@@ -110,7 +110,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         validated = set[int]()
         for model, size in best.itertuples(index=False):
             # The last point is the closing epoch, which starts again from the chosen one.
-            curve = [point for point in comparison.courses[label(model, size)].curve[:-1] if figure in point]
+            curve = [point for point in comparison.histories[label(model, size)].curve[:-1] if figure in point]
             validated |= {int(point["validated"]) for point in curve if "validated" in point}
             if curve:
                 axes.plot([point["epoch"] for point in curve], [point[figure] for point in curve], **style(model))

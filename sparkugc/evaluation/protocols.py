@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date, timedelta
 
 from pyspark.sql import DataFrame
@@ -14,16 +14,16 @@ from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.data.splits import expected_overlap, mark_test_pairs, training_part
 from sparkugc.errors import InputError
-from sparkugc.features.shared import Features
-from sparkugc.progress import Progress
+from sparkugc.features.cache import Features
 
 
 @dataclass(frozen=True)
 class Split:
-    """`features` are those of the training part alone, and nothing that is fitted can reach `truth`."""
+    """`dataset` and `features` are the training part alone, and nothing that is fitted can reach `truth`."""
 
+    dataset: Dataset
     features: Features
-    truth: DataFrame  # user, item: readers' pairs on items that may be shown, none of them in the training part
+    truth: DataFrame  # user, item: target users' pairs on items that may be shown, none of them in the training part
     test_users: int
     test_pairs: int
 
@@ -38,7 +38,7 @@ class Protocol:
     day: date
 
     def __post_init__(self) -> None:
-        if self.name == "next_day" and not self.dataset.has_times:
+        if self.name == "next_day" and not self.dataset.log.has_times:
             raise InputError(
                 'evaluate.protocol is "next_day", but the log has no times. '
                 'Set input.interactions.time, or use "holdout".'
@@ -46,7 +46,7 @@ class Protocol:
 
     @property
     def name(self) -> str:
-        return self.settings.evaluate.protocol or ("next_day" if self.dataset.has_times else "holdout")
+        return self.settings.evaluate.protocol or ("next_day" if self.dataset.log.has_times else "holdout")
 
     @property
     def metric(self) -> str:
@@ -77,7 +77,7 @@ class Protocol:
     def check_reaches(self, repeat: int) -> None:
         """Refuse a log that is too short before any model is fitted."""
         day = self.test_day(repeat)
-        if self.name == "next_day" and not has_events_before(self.dataset.cluster, self.inputs, self.settings, day):
+        if self.name == "next_day" and not has_events_before(self.dataset.frames, self.inputs, self.settings, day):
             raise InputError(f"The log has no events before {day} to learn from. Lower evaluate.repeats.")
 
     def overlap(self) -> float:
@@ -90,7 +90,7 @@ class Protocol:
             if self.name == "next_day":
                 yield self._next_day(dataset, self.test_day(repeat))
             else:
-                yield self._drawn(dataset, repeat, "test")
+                yield self._drawn(dataset, dataset.pairs, repeat, "test")
 
     @contextmanager
     def tuning_split(self) -> Iterator[Split]:
@@ -102,37 +102,36 @@ class Protocol:
                 yield self._next_day(dataset, self.test_day(repeats))
             else:
                 marked = mark_test_pairs(dataset.pairs, self._share, range(repeats), f"test {self.settings.seed}")
-                untested = replace(dataset, pairs=marked.where(~F.col("is_test")).drop("is_test"))
+                untested = marked.where(~F.col("is_test")).drop("is_test")
                 # A single pair of each user is too noisy to choose settings on.
-                yield self._drawn(untested, 0, "tuning", self.settings.evaluate.test_share / 2)
+                yield self._drawn(dataset, untested, 0, "tuning", self.settings.evaluate.test_share / 2)
 
     @property
     def _share(self) -> float:
         return 0 if self.name == "leave_one_out" else self.settings.evaluate.test_share
 
-    def _drawn(self, dataset: Dataset, repeat: int, purpose: str, share: float | None = None) -> Split:
+    def _drawn(
+        self, dataset: Dataset, pairs: DataFrame, repeat: int, purpose: str, share: float | None = None
+    ) -> Split:
         seed = self.settings.seed
-        marked = dataset.cluster.keep(
-            mark_test_pairs(dataset.pairs, share or self._share, [repeat], f"{purpose} {seed}")
-        )
+        marked = dataset.frames.keep(mark_test_pairs(pairs, share or self._share, [repeat], f"{purpose} {seed}"))
         training = training_part(dataset, marked, seed + repeat, one_per_user=self.name == "leave_one_out")
-        return _split(training, marked.where("is_test"))
+        return _split(training, marked.where("is_test"), self.settings)
 
     def _next_day(self, dataset: Dataset, day: date) -> Split:
-        training = build_dataset(dataset.cluster, self.inputs, self.settings, day)
-        pairs = training.with_indices(events_of_day(dataset.cluster, self.inputs, self.settings, day))
+        training = build_dataset(dataset.engine, dataset.frames, self.inputs, self.settings, day)
+        pairs = training.with_indices(events_of_day(dataset.frames, self.inputs, self.settings, day))
         if not self.settings.train.own_items:
             pairs = pairs.join(
                 training.items.select("item", F.col("creator").alias("user")), ["user", "item"], "left_anti"
             )
-        return _split(training, pairs.join(training.pairs, ["user", "item"], "left_anti"))
+        return _split(training, pairs.join(training.pairs, ["user", "item"], "left_anti"), self.settings)
 
 
-def _split(training: Dataset, test_pairs: DataFrame) -> Split:
+def _split(training: Dataset, test_pairs: DataFrame, settings: Settings) -> Split:
     listed = training.per_item(training.items.where("shown").select("item"))
-    tested = test_pairs.select("user", "item").join(listed, "item", "inner").join(training.readers, "user", "left_semi")
-    if training.hidden is not None:
-        tested = tested.join(training.hidden, ["user", "item"], "left_anti")
-    truth = training.cluster.keep(tested.select("user", "item"))
+    tested = test_pairs.select("user", "item").join(listed, "item", "inner").join(training.targets, "user", "left_semi")
+    tested = tested.join(training.hidden, ["user", "item"], "left_anti")
+    truth = training.frames.keep(tested.select("user", "item"))
     users, pairs = truth.agg(F.count_distinct("user"), F.count("*")).collect()[0]
-    return Split(Features(training, Progress()), truth, users, pairs)
+    return Split(training, Features(training.log, settings), truth, users, pairs)

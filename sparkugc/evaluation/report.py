@@ -8,10 +8,10 @@ import jinja2
 import pandas as pd
 
 from sparkugc.evaluation.comparison import Comparison
-from sparkugc.evaluation.contenders import label
 from sparkugc.evaluation.metrics import SLICES
 from sparkugc.evaluation.plots import plots
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, SIGNIFICANCE
+from sparkugc.evaluation.variants import label
 from sparkugc.evaluation.verdict import counted, verdict
 from sparkugc.output.manifest import Entry
 from sparkugc.output.runs import RunRecord

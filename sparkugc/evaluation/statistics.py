@@ -91,12 +91,12 @@ def tukey(values: pd.DataFrame, overlap: float) -> pd.DataFrame:
 
 
 def compare(measured: pd.DataFrame, metrics: list[str], overlap: float, tested: pd.DataFrame) -> pd.DataFrame:
-    """Tukey's test among all contenders, over all users, for each of these metrics. Too few users get no test."""
-    names = measured.drop_duplicates("contender").set_index("contender")[CONTENDER]
+    """Tukey's test among all variants, over all users, for each of these metrics. Too few users get no test."""
+    names = measured.drop_duplicates("variant").set_index("variant")[CONTENDER]
     found = []
     for metric in metrics:
         overall = measured[(measured.slice == "all") & (measured.metric == metric)]
-        values = overall.pivot_table("value", "repeat", "contender")
+        values = overall.pivot_table("value", "repeat", "variant")
         found += [
             (metric, *names.loc[values.columns[first]], *names.loc[values.columns[second]], *figures)
             for first, second, *figures in tukey(values, overlap).itertuples(index=False)

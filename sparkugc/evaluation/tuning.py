@@ -12,12 +12,12 @@ from pyspark.sql import functions as F
 from scipy.stats import qmc
 
 from sparkugc.config.loading import as_variant, differences, variant_settings, with_changes
-from sparkugc.config.schema import USUAL_CONTENDERS, Settings
+from sparkugc.config.schema import USUAL_VARIANTS, Settings
 from sparkugc.errors import TrainingError
-from sparkugc.evaluation.contenders import Contender, contender_for, judge, prepare, side_by_side
 from sparkugc.evaluation.metrics import Meter
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS
+from sparkugc.evaluation.variants import Variant, fit_and_score, prepare, side_by_side, variant_for
 from sparkugc.evaluation.verdict import counted
 from sparkugc.models.factors.equations import factor_model_of
 from sparkugc.progress import Progress, log
@@ -67,18 +67,18 @@ def tune_models(protocol: Protocol, progress: Progress) -> list[Tuned]:
         for done, name in enumerate(names):
             with progress.stage(f"tune {name}"):
                 seconds = (deadline - monotonic()) / (len(names) - done)
-                found.append(search.tune(contender_for(protocol, name), seconds))
+                found.append(search.tune(variant_for(protocol, name), seconds))
     return found if is_too_small else sorted(found, key=lambda tuned: -tuned.value)
 
 
 def tuned_settings(settings: Settings, found: list[Tuned]) -> Settings:
     """`run` takes the best model, and `evaluate` each model with its own findings.
 
-    Every contender becomes a variant that states all in which it differs from the best, so that
+    Every variant becomes a variant that states all in which it differs from the best, so that
     none inherits what was tuned for another.
     """
     chosen = settings.evaluate
-    names = [*(chosen.models or USUAL_CONTENDERS), *chosen.variants, *(tuned.name for tuned in found)]
+    names = [*(chosen.models or USUAL_VARIANTS), *chosen.variants, *(tuned.name for tuned in found)]
     variants = {name: variant_settings(settings, name) for name in names}
     # By settings and not by name: what was found for abcprec holds for abcprec_h2 too.
     findings = [(variants[tuned.name], tuned.changes) for tuned in found]
@@ -94,25 +94,25 @@ class Search:
     def __init__(self, split: Split, settings: Settings, metric: str) -> None:
         self.split, self.settings, self.metric = split, settings, metric
         self.cutoff = int(metric.partition("@")[2] or 1)
-        self.meter = Meter(split.features, [self.cutoff])
+        self.meter = Meter(split.dataset, [self.cutoff])
 
-    def tune(self, contender: Contender, seconds: float) -> Tuned:
+    def tune(self, variant: Variant, seconds: float) -> Tuned:
         deadline, chosen = monotonic() + seconds, self.settings.tune
         tested = self.split.test_users, self.split.test_pairs
-        prepare(self.split, [contender])
-        untuned, centres = self._measure(contender)
-        log.info("%s as given: %s %.4f", contender.name, self.metric, untuned)
-        ranges = {name: _range(name, centres) for name in searched_settings(contender.settings)}
-        grid = {name: values for name, values in chosen.grid.items() if _applies(name, contender.settings)}
+        prepare(self.split, [variant])
+        untuned, centres = self._measure(variant)
+        log.info("%s as given: %s %.4f", variant.name, self.metric, untuned)
+        ranges = {name: _range(name, centres) for name in searched_settings(variant.settings)}
+        grid = {name: values for name, values in chosen.grid.items() if _applies(name, variant.settings)}
         if not (grid if chosen.grid else ranges) or monotonic() >= deadline:
-            return Tuned(contender.name, {}, self.metric, untuned, untuned, 0, *tested)
+            return Tuned(variant.name, {}, self.metric, untuned, untuned, 0, *tested)
 
         def objective(trial: optuna.Trial) -> float:
             changes = {name: trial.suggest_categorical(name, values) for name, values in grid.items()}
             changes = changes or {name: _suggest(trial, name, span) for name, span in ranges.items()}
             trial.set_user_attr("changes", changes)
-            value, _ = self._measure(contender.changed(changes))
-            log.info("%s, trial %d: %s %.4f with %s", contender.name, trial.number + 1, self.metric, value, changes)
+            value, _ = self._measure(variant.changed(changes))
+            log.info("%s, trial %d: %s %.4f with %s", variant.name, trial.number + 1, self.metric, value, changes)
             return value
 
         sampler = (
@@ -127,7 +127,7 @@ class Search:
             study.enqueue_trial(opening)
         study.optimize(
             objective, n_trials=chosen.trials, timeout=deadline - monotonic(),
-            n_jobs=side_by_side(self.split, contender.settings), catch=TrainingError,
+            n_jobs=side_by_side(self.split, variant.settings), catch=TrainingError,
         )  # fmt: skip
         better = [
             (trial.value, trial.user_attrs["changes"])
@@ -135,13 +135,13 @@ class Search:
             if trial.value and trial.value > untuned
         ]
         value, changes = max(better, key=lambda found: found[0], default=(untuned, {}))
-        return Tuned(contender.name, changes, self.metric, value, untuned, len(study.trials), *tested)
+        return Tuned(variant.name, changes, self.metric, value, untuned, len(study.trials), *tested)
 
-    def _measure(self, contender: Contender) -> tuple[float, Mapping[str, float]]:
-        with self.split.features.dataset.scoped() as trial:
-            verdicts, course = judge(self.split, contender, self.cutoff, trial.cluster)
-            measured = self.meter.accuracy(verdicts.withColumn("contender", F.lit(0)))
-        return next(m.value for m in measured if (m.slice, m.metric) == ("all", self.metric)), course.chosen
+    def _measure(self, variant: Variant) -> tuple[float, Mapping[str, float]]:
+        with self.split.dataset.scoped() as trial:
+            ranks, history = fit_and_score(self.split, variant, self.cutoff, trial.frames)
+            measured = self.meter.accuracy(ranks.withColumn("variant", F.lit(0)))
+        return next(m.value for m in measured if (m.slice, m.metric) == ("all", self.metric)), history.chosen
 
 
 def searched_settings(settings: Settings) -> list[str]:

@@ -6,8 +6,8 @@ from typing import Any
 import pandas as pd
 
 from sparkugc.evaluation.comparison import Comparison
-from sparkugc.evaluation.contenders import label
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, SIGNIFICANCE
+from sparkugc.evaluation.variants import label
 
 
 def counted(users: int, pairs: int) -> str:

@@ -1,81 +1,176 @@
 """The panel's co-occurrence counts C_ij, and P_s(j|i) = C_ij / C_ii."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from fractions import Fraction
 from functools import partial
 from math import ceil
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import NaiveBayes
-from sparkugc.data.dataset import Dataset
-from sparkugc.engine.exchange import collect_blocks, exchange, gather, only, rows_of, table_schema
-from sparkugc.engine.numbering import number_rows
-from sparkugc.features.neighbours import count_neighbours, index_items
-
-PAIRS_PER_TASK = 20_000_000
-NEIGHBOURS_PER_TASK = 16_000_000
-SCHEMA = table_schema(item="int", given_item="int", users="long", p_s="double")
-TOTALS_SCHEMA = table_schema(item="int", consumers="long", panel_consumers="long", companions="long")
-
-
-@dataclass(frozen=True)
-class Cooccurrence:
-    blocks: DataFrame  # the columns of `counts`, with item j in part j % parts
-    parts: int
-    # item, consumers, panel_consumers (C_ii), companions (M_i): for consumed items, before pruning
-    totals: DataFrame
-    sums: dict[str, int]  # neighbours: the rows of `counts`; and the sums of the last two columns of `totals`
-
-    @property
-    def counts(self) -> DataFrame:
-        """item (j), given_item (i), users (C_ij), p_s: after pruning."""
-        return rows_of(self.blocks, SCHEMA, self.parts)
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, report, select_rows
+from sparkugc.engine.compiled import compiled, compiled_leaf
+from sparkugc.engine.engine import Blocks, Shared
+from sparkugc.engine.heaps import EMPTY, pack_key, replace_least, unpack_keys
+from sparkugc.engine.ids import take
+from sparkugc.engine.selection import choose_best, offer_values
+from sparkugc.engine.sparse import Ragged, compress, distinct_sorted, find, look_up
+from sparkugc.features.popularity import popularity_before
+from sparkugc.features.sample import is_sampled, sampled_share
 
 
 def cooccurrence(
-    dataset: Dataset, popularity: DataFrame, coverage: DataFrame | None, settings: NaiveBayes
-) -> Cooccurrence:
-    """Each task holds some items' consumers, and slices of the panel's histories stream past it.
+    settings: NaiveBayes, now: float | None, log: IndexedLog, popularity: Blocks, coverage: Blocks
+) -> Blocks:
+    """As of `now` days before the cut, if that is given. `coverage` is needed only for a panel of some users.
 
-    It counts one item at a time and keeps only the best, so unpruned pairs are never held or sent.
-    `coverage` is None where the panel is everyone.
+    Two item tables: `cooccurrence` has item (j), given_item (i) and users (C_ij), after pruning. `item_totals` has
+    consumers, panel_consumers (C_ii) and companions (M_i), before it. The sampled histories are shared, and a task
+    counts one item at a time and keeps only the best, so unpruned pairs are never held or sent.
     """
-    cluster = dataset.cluster
-    panel = cluster.keep(_panel(dataset, coverage, settings))
-    # An item's standing settles ties in pruning: more consumers first, and then by id.
-    items, consumed = number_rows(
-        cluster, popularity.select("item", "consumers"), "standing", F.desc("consumers"), "item"
-    )
-    limit = min(settings.with_neighbours().neighbours or consumed, consumed)
-    unpruned = panel.agg(F.sum(F.col("others") * (F.col("others") + 1))).collect()[0][0] or 0
-    room = min(unpruned, limit * consumed)
-    parts = max(ceil(dataset.pair_count / PAIRS_PER_TASK), ceil(room / NEIGHBOURS_PER_TASK), dataset.useful_tasks)
-
-    pairs = (
-        dataset.pairs.join(dataset.per_user(panel), "user", "left")
-        .join(dataset.per_item(items), "item", "inner")
-        .select("item", "standing", "user", F.coalesce("others", F.lit(-1)).cast("int").alias("others"))
-    )
-    indexed = cluster.keep(gather(pairs, F.col("item") % parts, parts, partial(index_items, limit)))
-    step = partial(count_neighbours, consumed)
-    counted = cluster.keep(exchange(step, parts, only(indexed, "consumers"), streamed=[only(indexed, "histories")]))
-    reports = collect_blocks(only(counted.union(indexed), "sums"))
-    sums = {
-        name: sum(int(report[name]) for report in reports if name in report.arrays)
-        for name in ("neighbours", "panel_consumers", "companions")
-    }
-    totals = cluster.keep(rows_of(only(indexed, "totals"), TOTALS_SCHEMA, parts))
-    return Cooccurrence(only(counted, "neighbours"), parts, totals, sums)
-
-
-def _panel(dataset: Dataset, coverage: DataFrame | None, settings: NaiveBayes) -> DataFrame:
-    """user, others: the panel, each with the length of their history less one."""
-    users = dataset.pairs.groupBy("user").agg((F.count("*") - 1).alias("others"))
-    if coverage is not None:
-        ranked, consumers = number_rows(dataset.cluster, coverage, "place", F.desc("coverage"), "user")
+    share, panel = sampled_share(log), Blocks()
+    if settings.panel < 1:
         # In floats, 0.1 × 30 is a little over 3.
-        size = ceil(Fraction(str(settings.panel)) * consumers)
-        users = users.join(ranked.where(F.col("place") < size), "user", "left_semi")
-    return users.where(F.col("others") < settings.max_history)
+        size = ceil(Fraction(str(settings.panel)) * log.consumer_count)
+        panel = log.engine.run(partial(choose_best, size), 1, log.run(_offer_coverage, coverage))
+    sample = log.keep("sample", partial(_sample_histories, settings.max_history, share, now), log.only("pairs"), panel)
+    consumers = popularity.only("popularity") if now is None else popularity_before(log, popularity, now)
+    totals = log.keep("totals", partial(_add_up, share), sample.only("sums"), consumers)
+    shared = log.engine.share(sample.only("histories") + totals.only("counted"))
+    counts = log.keep(
+        "counts", partial(_count, settings.with_neighbours().neighbours, share, shared), totals.only("counted")
+    )
+    sums = sample.totals("sums") + totals.totals("sums") + counts.totals("sums")
+    figures: dict[str, float] = {name: sums[name] for name in ("consumers", "pairs", "neighbours")}
+    figures |= {"mean_companions": sums["companions"] / max(sums["panel_consumers"], 1), "cooccurrence_sample": share}
+    return (counts + totals.only("item_totals")).with_figures(**figures)
+
+
+def share_counted_items(log: IndexedLog, found: Blocks) -> Shared:
+    """The items that can be a `given_item`, with their ids and marks. They are no more than the sampled pairs."""
+    return log.share(_describe_counted, found.only("item_totals"), log.only("items", "item_ids"))
+
+
+def published_rows(counted: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+    items, pairs = joined(counted.blocks()), one(inbox, "cooccurrence")
+    own, given = find(items["item"], pairs["item"]), find(items["item"], pairs["given_item"])
+    ids = {"item_id": take(items["item_id"], own), "given_item_id": take(items["item_id"], given)}
+    yield ids | {"users": pairs["users"].astype(np.int64), "p_s": pairs["users"] / items["panel_consumers"][given]}
+
+
+def _describe_counted(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    totals, items = one(inbox, "item_totals"), one(inbox, "items")
+    counted = select_rows({name: totals[name] for name in ("item", "panel_consumers")}, totals["panel_consumers"] > 0)
+    described = {"item_id": one(inbox, "item_ids")["item_id"], "creator": items["creator"], "allowed": items["allowed"]}
+    yield Block(
+        partition, "items", partition, counted | select_rows(described, counted["item"] - log.items.first(partition))
+    )
+
+
+def _offer_coverage(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    yield offer_values(
+        partition,
+        look_up(inbox, "coverage", "user", log.users.indices(partition), coverage=-np.inf)["coverage"][:, None],
+    )
+
+
+def _sample_histories(
+    longest: int, share: float, now: float | None, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    block = one(inbox, "pairs")
+    pairs = Ragged(block["starts"], {"item": block["item"]})
+    pairs = pairs if now is None else pairs.where(block["age"] > now)
+    yield report("sums", partition, consumers=np.count_nonzero(pairs.lengths), pairs=pairs.starts[-1])
+    in_panel = (pairs.lengths > 0) & (pairs.lengths <= longest) & is_sampled(share, log.users.indices(partition))
+    for panel in of_kind(inbox, "chosen"):
+        in_panel &= panel["chosen"][:, 0]
+    histories = pairs.take(np.flatnonzero(in_panel))
+    lengths = histories.lengths.astype(np.int32)
+    yield Block(partition, "histories", partition, {"length": lengths, "item": histories.columns["item"]})
+    items, place = distinct_sorted(histories.columns["item"])
+    sums: Arrays = {
+        "panel_consumers": np.bincount(place).astype(np.int32),
+        "companions": np.bincount(place, np.repeat(lengths - 1, lengths)),
+    }
+    yield from log.items.send("sums", partition, items, {"item": items} | sums)
+
+
+def _add_up(share: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    sums, popular = joined(of_kind(inbox, "sums")), one(inbox, "popularity")
+    place, known = find(popular["item"], sums["item"]), {name: popular[name] for name in ("item", "consumers")}
+    sampled = {
+        name: np.bincount(place, sums[name], len(popular["item"])).astype(np.int64)
+        for name in ("panel_consumers", "companions")
+    }
+    scaled = {name: np.rint(count / share).astype(np.int64) for name, count in sampled.items()}
+    yield Block(partition, "item_totals", partition, known | scaled)
+    yield Block(
+        partition,
+        "counted",
+        partition,
+        select_rows(known | {"companions": sampled["companions"]}, sampled["panel_consumers"] > 0),
+    )
+    yield report("sums", partition, **{name: count.sum() for name, count in scaled.items()})
+
+
+def _count(
+    limit: int | None, share: float, shared: Shared, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    histories, items = (joined(of_kind(shared.blocks(), kind)) for kind in ("histories", "counted"))
+    # An item's rank settles ties in pruning: more consumers first, and then by id. It also packs the busy counters.
+    ranked = np.argsort(-items["consumers"], kind="stable")
+    rank = np.empty(len(ranked), np.int32)
+    rank[ranked] = np.arange(len(ranked))
+    own, starts, place = (
+        one(inbox, "counted"),
+        np.append(0, np.cumsum(histories["length"])),
+        find(items["item"], histories["item"]),
+    )
+    first = int(np.searchsorted(items["item"], log.items.first(partition)))
+    here = np.flatnonzero((place >= first) & (place < first + len(own["item"])))
+    consumers = compress(place[here] - first, np.searchsorted(starts, here, side="right") - 1, len(own["item"]))
+
+    room = np.minimum(own["companions"], min(limit or len(rank), len(rank)))
+    heap_starts = np.append(0, np.cumsum(room))
+    heaps = np.full(heap_starts[-1], EMPTY)
+    _count_neighbours(heaps, heap_starts, rank[first:], *consumers, starts, rank[place].view(np.uint32), len(rank))
+    found = heaps != EMPTY
+    counts, ranks = unpack_keys(heaps[found])
+    rows = {"item": np.repeat(own["item"], room)[found], "given_item": items["item"][ranked[ranks]]}
+    yield Block(partition, "cooccurrence", partition, rows | {"users": np.rint(counts / share).astype(np.int32)})
+    yield report("sums", partition, neighbours=len(counts))
+
+
+@compiled
+def _count_neighbours(
+    heaps: Array, heap_starts: Array, own_ranks: Array, consumer_starts: Array, consumers: Array,
+    history_starts: Array, history: Array, item_count: int,
+) -> None:  # fmt: skip
+    counts, met = np.zeros(item_count, np.int32), np.empty(item_count + 1, np.uint32)
+    for item in range(len(heap_starts) - 1):
+        found = np.uint64(0)
+        for user in consumers[consumer_starts[item] : consumer_starts[item + 1]]:
+            found = _add_history(counts, met, found, history[history_starts[user] : history_starts[user + 1]])
+        _keep_best(heaps[heap_starts[item] : heap_starts[item + 1]], counts, met[:found], own_ranks[item])
+
+
+@compiled_leaf
+def _add_history(counts: Array, met: Array, found: np.uint64, history: Array) -> np.uint64:
+    for place in range(len(history)):
+        other = history[place]
+        met[found] = other
+        found += np.uint64(counts[other] == 0)
+        counts[other] += 1
+    return found
+
+
+@compiled_leaf
+def _keep_best(heap: Array, counts: Array, met: Array, own: int) -> None:
+    """Also clears the counts."""
+    for place in range(len(met)):
+        other = met[place]
+        key = pack_key(counts[other], np.int64(other))  # type: ignore[arg-type]
+        counts[other] = 0
+        if other != own and key > heap[0]:
+            replace_least(heap, key)

@@ -1,27 +1,48 @@
 """Coverage w(u): minus the KL divergence between the site's consumption and one user's."""
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+from collections.abc import Iterator, Mapping
+from functools import partial
+from math import log as ln
 
-from sparkugc.data.dataset import Dataset
+import numpy as np
 
-# Both sums stay below 64, so this scale fits a long.
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Block, joined, one, report, select_rows
+from sparkugc.engine.engine import Blocks
+
+# A sum of floats depends on their order, which would then decide ties at the panel's edge. These stay below 64.
 FIXED_POINT = float(2**56)
 
 
-def coverage(dataset: Dataset, popularity: DataFrame) -> DataFrame:
-    """user, coverage: Σ p(d) ln(1 + 2 n_ud) - ln(|D| + 2 N_u) + entropy(p), for consumers."""
-    consumed_items, events = popularity.agg(F.count("*"), F.sum("events")).collect()[0]
-    shares = popularity.select("item", (F.col("events") / events).alias("share"))
-    entropy = shares.agg(_exact_sum(-F.col("share") * F.log("share"))).collect()[0][0]
-    overlap = _exact_sum(F.col("share") * F.log1p(2 * F.col("events")))
-    return (
-        dataset.pairs.join(dataset.per_item(shares), "item", "inner")
-        .groupBy("user")
-        .agg((overlap - F.log(consumed_items + 2 * F.sum("events")) + entropy).alias("coverage"))
-    )
+def coverage(log: IndexedLog, popularity: Blocks) -> Blocks:
+    """A user table of Σ p(d) ln(1 + 2 n_ud) - ln(|D| + 2 N_u) + entropy(p), for consumers."""
+    terms = log.run(partial(_send_terms, popularity.figures["events"]), popularity.only("consumers"))
+    found = log.keep("sums", partial(_add_up, popularity.figures), terms)
+    return found.with_figures(mean_coverage=found.totals("coverage")["sum"] / log.consumer_count)
 
 
-def _exact_sum(term: Column) -> Column:
-    """A sum of floats depends on row order, which would then decide ties at the panel's edge."""
-    return F.sum((term * FIXED_POINT).cast("long")) / FIXED_POINT
+def _send_terms(all_events: int, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    pairs = one(inbox, "consumers")
+    share = np.bincount(pairs["place"], pairs["events"]) / all_events
+    terms = (share[pairs["place"]] * np.log1p(2.0 * pairs["events"]) * FIXED_POINT).astype(np.int64)
+    firsts = np.flatnonzero(np.diff(pairs["user"], prepend=-1))
+    sums = {
+        "overlap": np.add.reduceat(terms, firsts),
+        "events": np.add.reduceat(pairs["events"], firsts, dtype=np.int64),
+    }
+    return log.users.send("terms", partition, pairs["user"][firsts], {"user": pairs["user"][firsts]} | sums)
+
+
+def _add_up(site: Mapping[str, float], log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    terms = joined(inbox)
+
+    def total(name: str) -> Array:
+        sums = np.zeros(log.users.size(partition), np.int64)
+        np.add.at(sums, terms["user"] - log.users.first(partition), terms[name])
+        return sums
+
+    entropy, events = ln(site["events"]) - site["events_log_events"] / site["events"], total("events")
+    found = total("overlap") / FIXED_POINT - np.log(site["consumed_items"] + 2 * events) + entropy
+    table = select_rows({"user": log.users.indices(partition), "coverage": found}, events > 0)
+    yield Block(partition, "coverage", partition, table)
+    yield report("coverage", partition, sum=table["coverage"].sum())

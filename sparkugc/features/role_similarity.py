@@ -1,37 +1,104 @@
 """sim(u): how far the users who share u's taste overlap with the audience of u's own work."""
 
+from collections.abc import Iterator
 from functools import partial
-from math import ceil
 
-from pyspark.sql import Column, DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
-from sparkugc.data.dataset import Dataset
-from sparkugc.data.splits import hashed_sample
-from sparkugc.engine.blocks import NO_CREATOR
-from sparkugc.engine.exchange import gather, table_schema, tabulate
-from sparkugc.features.audiences import count_overlaps, index_roles
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Block, joined, one
+from sparkugc.engine.compiled import compiled, compiled_leaf
+from sparkugc.engine.engine import Blocks, Shared
+from sparkugc.engine.sparse import distinct_sorted, find, group_by_key
+from sparkugc.features.sample import is_sampled, sampled_share
 
-PAIRS_PER_TASK = 20_000_000
-SCHEMA = table_schema(user="int", co_consumers="long", audience="long", overlap="long")
+COUNTS = ("co_consumers", "audience", "overlap")
 
 
-def role_similarity(dataset: Dataset) -> DataFrame:
-    """user, co_consumers, audience, overlap, h1, h2.
+def role_similarity(most_users: int, log: IndexedLog, popularity: Blocks) -> Blocks:
+    """A user table of co_consumers, audience, overlap, h1 and h2.
 
-    The three counts add up over any split of the *other* users. So each task holds some users'
-    items, and the shards of everyone else's consumption stream past it. No pair of users is formed.
-    On a very large site only a hashed sample of them does, and the counts are scaled up.
+    Each item's sampled consumers are shared, and a user's sets are unions of them as bitmaps, so no pair of users is
+    formed. The counts are scaled up to all users.
     """
-    parts, share = max(ceil(dataset.pair_count / PAIRS_PER_TASK), dataset.useful_tasks), dataset.similarity_share
-    is_counted = hashed_sample(share, 0, "user", salt="similarity")
-    consumed = dataset.pairs.select("user", "item", F.lit(False).alias("created"), is_counted.alias("counted"))
-    created = dataset.items.where(F.col("creator") != NO_CREATOR).select("creator", "item", F.lit(True), F.lit(False))
-    indexed = gather(consumed.union(created), F.col("user") % parts, parts, partial(index_roles, parts))
-    counts = tabulate(partial(count_overlaps, dataset.user_count, parts), SCHEMA, parts, indexed)
-    counts = counts.withColumns({"h1": _overlap_share("co_consumers"), "h2": _overlap_share("audience")})
-    return counts.withColumns({name: F.round(F.col(name) / share).cast("long") for name in SCHEMA.names[1:]})
+    share = min(sampled_share(log), most_users / log.consumer_count)
+    consumers = log.share(partial(_sampled_consumers, share), popularity.only("consumers"))
+    found = log.keep("counts", partial(_count, share, consumers), log.only("pairs", "works"))
+    return found.with_figures(similarity_sample=share)
 
 
-def _overlap_share(whole: str) -> Column:
-    return F.col("overlap") / F.greatest(whole, F.lit(1))
+def _sampled_consumers(share: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    pairs = one(inbox, "consumers")
+    chosen = is_sampled(share, pairs["user"]) if share < 1 else slice(None)
+    items, starts, users = group_by_key(pairs["place"][chosen] + log.items.first(partition), pairs["user"][chosen])
+    yield Block(
+        partition, "consumers", partition, {"item": items, "length": np.diff(starts).astype(np.int32), "user": users}
+    )
+
+
+def _count(share: float, shared: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    sample = joined(shared.blocks())
+    consumed, created = [
+        (own["starts"], find(sample["item"], own["item"])) for own in (one(inbox, "pairs"), one(inbox, "works"))
+    ]
+    users, consumers = distinct_sorted(sample["user"])
+    counts = _count_unions(
+        consumed, created, np.append(0, np.cumsum(sample["length"])), consumers, len(users) // 64 + 1
+    )
+    table = {name: np.rint(count / share).astype(np.int64) for name, count in zip(COUNTS, counts, strict=True)}
+    table |= {"h1": counts[2] / np.maximum(counts[0], 1), "h2": counts[2] / np.maximum(counts[1], 1)}
+    yield Block(partition, "role_similarity", partition, {"user": log.users.indices(partition)} | table)
+
+
+@compiled
+def _count_unions(
+    consumed: tuple[Array, Array], created: tuple[Array, Array], starts: Array, consumers: Array, words: int
+) -> Array:
+    # Merging a ready bitmap beats setting bits once an item has a consumer for every fourth word.
+    popular = np.flatnonzero(4 * np.diff(starts) > words)
+    bitmap_of = np.full(len(starts), -1, np.int32)
+    bitmaps = np.zeros((len(popular), words), np.uint64)
+    for row, item in enumerate(popular):
+        bitmap_of[item] = row
+        _set_bits(bitmaps[row], consumers[starts[item] : starts[item + 1]])
+
+    counts, unions = np.empty((3, len(consumed[0]) - 1), np.int64), np.empty((2, words), np.uint64)
+    for user in range(counts.shape[1]):
+        unions[:] = 0
+        for role, (own_starts, items) in enumerate((consumed, created)):
+            _unite(unions[role], items[own_starts[user] : own_starts[user + 1]], bitmap_of, bitmaps, starts, consumers)
+        co_consumers = audience = overlap = 0
+        for word in range(words):
+            co_consumers += _ones(unions[0, word])
+            audience += _ones(unions[1, word])
+            overlap += _ones(unions[0, word] & unions[1, word])
+        counts[0, user], counts[1, user], counts[2, user] = co_consumers, audience, overlap
+    return counts
+
+
+@compiled_leaf
+def _unite(union: Array, items: Array, bitmap_of: Array, bitmaps: Array, starts: Array, consumers: Array) -> None:
+    for item in items:
+        if item >= 0 and bitmap_of[item] >= 0:
+            bitmap = bitmaps[bitmap_of[item]]
+            for word in range(len(union)):
+                union[word] |= bitmap[word]
+        elif item >= 0:
+            _set_bits(union, consumers[starts[item] : starts[item + 1]])
+
+
+@compiled_leaf
+def _set_bits(bitmap: Array, members: Array) -> None:
+    for place in range(len(members)):
+        member = np.uint64(members[place])
+        bitmap[member >> np.uint64(6)] |= np.uint64(1) << (member & np.uint64(63))
+
+
+@compiled
+def _ones(word: np.uint64) -> int:
+    # LLVM recognises this loop and emits the processor's own instruction.
+    ones = 0
+    while word:
+        word &= word - np.uint64(1)
+        ones += 1
+    return ones

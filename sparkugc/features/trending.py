@@ -1,35 +1,108 @@
 """A count of each item's consumers that forgets, at the rate that the log itself suggests."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
-from math import ceil
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
-from sparkugc.data.dataset import Dataset
-from sparkugc.engine.blocks import read_message
-from sparkugc.engine.exchange import collect_blocks, exchange, gather, only, table_schema, tabulate
-from sparkugc.features.decay import choose_half_life, count_decayed, scores_under
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, one, read_message
+from sparkugc.engine.engine import Blocks
 
-ROWS_PER_TASK = 5_000_000
-SCHEMA = table_schema(item="int", trend="float")
-
-
-@dataclass(frozen=True)
-class Trending:
-    half_life: float  # in days
-    scores: DataFrame  # item, trend: for every listed item
+# In days: from 45 minutes to three years.
+HALF_LIVES = 2.0 ** np.arange(-5, 11)
+# For a log too short to learn from.
+USUAL_HALF_LIFE = 1.0
+TESTED_DAYS, LIST_LENGTH = 28, 20
+# In days since an item's last new consumer or its creation. The longest is also that of an item without any time.
+RECENT_DAYS, LONGEST_SILENCE = 14, 10_000
 
 
-def trending(dataset: Dataset) -> Trending:
-    """An item's creation counts like a consumer, so that one without events has a place."""
-    consumed = dataset.pairs.select("item", "age", (F.col("weight") / dataset.mean_weight).alias("weight"))
-    created = dataset.items.where("listed").select("item", "age", F.lit(1.0), F.lit(False))
-    rows = consumed.withColumn("is_pair", F.lit(True)).union(created)
-    parts = max(dataset.useful_tasks, ceil((dataset.pair_count + 4 * dataset.item_count) / ROWS_PER_TASK))
-    counted = dataset.cluster.keep(
-        gather(rows, F.col("item") % parts, parts, partial(count_decayed, dataset.idle_days))
-    )
-    half_life = read_message(collect_blocks(exchange(choose_half_life, 1, only(counted, "leaders")))[0])
-    return Trending(half_life, tabulate(partial(scores_under, half_life), SCHEMA, parts, only(counted, "scores")))
+def trending(log: IndexedLog, popularity: Blocks) -> Blocks:
+    """`fallback` has every item's score for a stranger, which without times is its `consumers`.
+
+    An item's creation counts like a consumer, so that one without events has a place.
+    """
+    inputs, half_life = (popularity.only("consumption"), log.only("items")), None
+    if log.has_times:
+        chosen = log.engine.keep("half_life", log.engine.run(_choose_half_life, 1, log.run(_daily_leaders, *inputs)))
+        half_life = read_message(chosen.reports[0])
+    return log.keep("scores", partial(_score, half_life), *inputs).with_figures(half_life=half_life)
+
+
+def decayed_counts(item: Array, age: Array, weight: Array, items: int, now: float, half_life: float) -> Array:
+    """Each item's weights as of `now` days before the cut, halved for every half-life of their age by then."""
+    # Beyond this many half-lives nothing is left in single precision.
+    counted = np.flatnonzero((age > now) & (age < now + 150 * half_life))
+    # Of no values at all, bincount gives integers.
+    return np.bincount(
+        item[counted], weight[counted] * np.exp2((now - age[counted].astype(float)) / half_life), items
+    ).astype(float)
+
+
+def count_floor(consumers: Array, silent_days: Array) -> Array:
+    """Added to a decayed count, it orders the items whose counts have vanished: recent ones by their consumers, and
+    then those that have long been silent.
+
+    A power of the time never vanishes in single precision. The eighth puts a year's silence below what any audience
+    or likeness of embeddings makes up for.
+    """
+    return 1e-9 * (consumers + 0.5) * (RECENT_DAYS / np.clip(silent_days, RECENT_DAYS, LONGEST_SILENCE)) ** 8
+
+
+def _events(inbox: list[Block]) -> Arrays:
+    """The pairs, and the creation of each listed item."""
+    pairs, items = one(inbox, "consumption"), one(inbox, "items")
+    listed = np.flatnonzero(items["listed"]).astype(np.int32)
+    created = {"place": listed, "age": items["age"][listed], "weight": np.ones(len(listed), np.float32)}
+    events = {name: np.append(pairs[name], created[name]) for name in created}
+    return events | {"is_pair": np.arange(len(events["age"])) < len(pairs["age"])}
+
+
+def _score(half_life: float | None, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    size = log.items.size(partition)
+    scores = consumers = np.bincount(one(inbox, "consumption")["place"], minlength=size)
+    if half_life:
+        events, latest = _events(inbox), np.full(size, np.inf)
+        np.minimum.at(latest, events["place"], events["age"])
+        counts = decayed_counts(events["place"], events["age"], events["weight"], size, log.idle_days, half_life)
+        scores = counts + count_floor(consumers, latest - log.idle_days)
+    yield Block(partition, "fallback", partition, {"fallback": scores.astype(np.float32), "consumers": consumers})
+
+
+def _daily_leaders(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    """For each of the last days and each half-life: the partition's top items as the day began, and what they drew."""
+    events, size, first = _events(inbox), log.items.size(partition), log.idle_days + TESTED_DAYS
+    place, age, weight, is_pair = events.values()
+    counts = np.stack([decayed_counts(place, age, weight, size, first, half_life) for half_life in HALF_LIVES])
+    place, age, weight, is_pair = (column[age <= first] for column in events.values())
+    day, unlisted, leaders = np.ceil(age), ~one(inbox, "items")["listed"], []
+    for start in range(first, log.idle_days, -1):
+        on_day = np.flatnonzero(day == start)
+        gained = np.bincount(place[on_day], is_pair[on_day], size)
+        counts[:, unlisted] = 0
+        for trial, (half_life, count) in enumerate(zip(HALF_LIVES, counts, strict=True), start * len(HALF_LIVES)):
+            # The best of any part of the items bound the best of all from below.
+            least = np.sort(count[:: size // 2000 + 1])[-LIST_LENGTH:][:1].min(initial=np.inf)
+            best = np.flatnonzero((count >= least) & (count > 0))
+            best = best[np.argsort(-count[best], kind="stable")[:LIST_LENGTH]]
+            leaders.append(
+                np.stack(
+                    [np.full(len(best), trial), -count[best], best + log.items.first(partition), gained[best]], axis=1
+                )
+            )
+            count *= np.exp2(-1 / half_life)
+            np.add.at(count, place[on_day], weight[on_day] * np.exp2((start - 1 - age[on_day]) / half_life))
+    yield Block(0, "leaders", partition, {"rows": np.concatenate(leaders)})
+
+
+def _choose_half_life(partition: int, inbox: list[Block]) -> Iterator[Block]:
+    """The one whose daily top lists drew the most new consumers, discounted by rank as in DCG."""
+    rows = joined(inbox)["rows"]
+    trial, _, _, gained = rows[np.lexsort(rows.T[2::-1])].T
+    rank = np.arange(len(trial)) - np.searchsorted(trial, trial)
+    gain = gained * (rank < LIST_LENGTH) / np.log2(rank + 2)
+    merit = np.bincount(trial.astype(np.int64) % len(HALF_LIVES), gain, len(HALF_LIVES))
+    # Neighbouring half-lives are nearly the same rule, so averaging with them takes out luck.
+    merit = np.convolve(np.pad(merit, 1, "edge"), [1, 2, 1], "valid")
+    yield message("half_life", HALF_LIVES[merit >= merit.max()][-1] if np.ptp(merit) else USUAL_HALF_LIFE)

@@ -1,34 +1,51 @@
 """What every kind of model provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.features.cooccurrence import Cooccurrence
-from sparkugc.features.shared import Features
-from sparkugc.models.factors.rounds import Course
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Arrays, Block
+from sparkugc.engine.engine import Blocks
+from sparkugc.features.cache import Features
+from sparkugc.retrieval.catalogue import catalogue_blocks
+from sparkugc.retrieval.creators import creator_ranker
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.job import Ranker
+from sparkugc.retrieval.ranker import Ranker
+
+
+@dataclass
+class TrainingHistory:
+    """What a training did: the settings that it chose, and each epoch's figures."""
+
+    chosen: dict[str, float] = field(default_factory=dict)
+    validation: dict[str, float] = field(default_factory=dict)
+    curve: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
 class Fitted:
-    """A model as it is stored: tables, here by index, and a few numbers."""
+    """A model as it is stored: tables, here as blocks of those kinds, and a few figures."""
 
     name: str
-    tables: dict[str, DataFrame] = field(default_factory=dict)
-    figures: dict[str, Any] = field(default_factory=dict)
-    course: Course = field(default_factory=Course)
+    tables: Sequence[str] = ()
+    blocks: Blocks = field(default_factory=Blocks)
+    figures: Mapping[str, Any] = field(default_factory=dict)
+    history: TrainingHistory = field(default_factory=TrainingHistory)
     is_warm: bool = False  # whether it went on from an earlier model
-    # Of a model fitted in this run: its table of that name, in a form that is quicker to rank with.
-    cooccurrence: Cooccurrence | None = None
+    is_stored: bool = False  # whether it was read from the lake, so that the log may have items that it lacks
 
 
 class Recommender(ABC):
+    # Those of a stored model's tables that training goes on from, and those that ranking reads.
+    starting_tables: Sequence[str] = ()
+    ranking_tables: Sequence[str] = ()
+    vector_tables: Sequence[str] = ()
+
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity"]
 
@@ -41,14 +58,20 @@ class Recommender(ABC):
         """`start` is an earlier night's model of the same settings, to go on from where that helps."""
 
     @abstractmethod
-    def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker: ...
+    def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
+        """With `for_scores`, it gives the exact score of every item that may be shown."""
 
-    def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
-        """The model as `bias + query · key`. One without vectors gives everyone the fallback."""
-        nothing = {"scored": F.lit(False), "vector": F.array(F.lit(0).cast("float"))}
-        users = features.dataset.readers.select("user").withColumns(nothing)
-        return Ranker(FactorScorer(), [], users, features.catalogue.withColumns(nothing | {"bias": F.lit(0.0)}))
+    def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        """A model without vectors gives everyone the fallback."""
+        log = features.log
+        items = catalogue_blocks(log, _without_vectors, log.partitions, False, features.trending)
+        return creator_ranker(log, FactorScorer(1), items, Blocks())
 
-    def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
-        """Extend a stored model to the items that have appeared since it was fitted."""
-        return fitted
+
+def _without_vectors(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+    size = log.items.size(partition)
+    return {
+        "scored": np.zeros(size, bool),
+        "vector": np.zeros((size, 1), np.float32),
+        "bias": np.zeros(size, np.float32),
+    }

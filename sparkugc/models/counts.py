@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.features.shared import Features
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Arrays, Block
+from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted, Recommender
-from sparkugc.retrieval.job import Ranker
+from sparkugc.retrieval.catalogue import catalogue_blocks, group_count, share_catalogue
+from sparkugc.retrieval.ranker import Ranker, Ranking
 from sparkugc.retrieval.scan import ColumnScorer
 
 
@@ -19,7 +22,13 @@ class CountRecommender(Recommender):
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
         return Fitted(self.name)
 
-    def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
-        users = features.dataset.readers.select("user", F.lit(True).alias("scored"))
-        items = features.catalogue.withColumn("scored", F.lit(True))
-        return Ranker(ColumnScorer(self.column), [self.name], users, items)
+    def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
+        log, groups = features.log, group_count(features.log, 0, False)
+        catalogue = share_catalogue(
+            log, "catalogue", catalogue_blocks(log, _all_scored, groups, False, features.trending), groups
+        )
+        return Ranker(Ranking(ColumnScorer(self.column), [self.name], catalogue.load))
+
+
+def _all_scored(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+    return {"scored": np.ones(log.items.size(partition), bool)}

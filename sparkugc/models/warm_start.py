@@ -1,22 +1,25 @@
 """Whether a night's training can go on from an earlier model, and what is new to that model."""
 
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from pyspark.sql import Column
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.dataset import Dataset
-from sparkugc.data.log import MICROS_A_DAY
-from sparkugc.data.splits import MOST_VALIDATED, hashed_sample
-from sparkugc.models.base import Fitted
+from sparkugc.data.log import MICROS_A_DAY, MOST_VALIDATED, IndexedLog
+from sparkugc.engine.blocks import Block, one, report
+from sparkugc.engine.engine import Blocks
+from sparkugc.engine.sparse import Ragged, look_up
+from sparkugc.models.factors.training_set import TrainingSet
 
 # Once this share of the log has come since the last cold start, what that start chose from the data is out of date.
 MOST_NEW_SINCE_COLD = 0.5
 # So that a log that hardly changes also has a cold start now and then.
 LEAST_NEW = 0.02
-VALIDATED_SHARE_OF_NEWS = 0.25
+VALIDATED_SHARE_OF_NEW = 0.25
+
+type Figures = Mapping[str, Any]
 
 
 def fingerprint(settings: Settings) -> dict[str, Any]:
@@ -32,38 +35,49 @@ def fingerprint(settings: Settings) -> dict[str, Any]:
     }
 
 
-def lineage(dataset: Dataset, start: Fitted | None, new_share: float) -> dict[str, Any]:
+def lineage(log: IndexedLog, start: Figures | None, new_share: float) -> dict[str, Any]:
     """The figures that a later night needs of this one."""
-    since_cold = start.figures["new_since_cold"] + max(new_share, LEAST_NEW) if start else 0
-    return {"cut": dataset.cut, "trained_pairs": dataset.pair_count, "new_since_cold": since_cold}
+    since_cold = start["new_since_cold"] + max(new_share, LEAST_NEW) if start else 0
+    return {"cut": log.cut, "trained_pairs": log.pair_count, "new_since_cold": since_cold}
 
 
-def days_since(start: Fitted, dataset: Dataset) -> float:
+def days_since(start: Figures, log: IndexedLog) -> float:
     """The age of the earlier model's cut. It has seen no younger pair."""
-    return (dataset.cut - start.figures["cut"]) / MICROS_A_DAY if dataset.cut is not None else 0
+    return (log.cut - start["cut"]) / MICROS_A_DAY if log.cut is not None else 0
 
 
-def share_new_to(start: Fitted, dataset: Dataset) -> float | None:
+def share_new_to(start: Blocks, log: IndexedLog, popularity: Blocks) -> float | None:
     """The share of the pairs that the model has not seen, or None where a cold start is better."""
-    if (start.figures["cut"] is not None) != dataset.has_times or (
-        dataset.has_times and days_since(start, dataset) <= 0
+    figures = start.figures
+    if (
+        not figures
+        or (figures["cut"] is not None) != log.has_times
+        or (log.has_times and days_since(figures, log) <= 0)
     ):
         return None
-    pairs, is_new = dataset.pairs, _is_news(start, dataset)
-    for name, lookup in (("user", dataset.per_user), ("item", dataset.per_item)):
-        known = start.tables[f"{name}_state"].select(name, F.lit(True).alias(f"known_{name}"))
-        pairs, is_new = pairs.join(lookup(known), name, "left"), is_new | F.col(f"known_{name}").isNull()
-    new = max(pairs.where(is_new).count(), dataset.pair_count - start.figures["trained_pairs"])
-    share = new / dataset.pair_count
-    return share if start.figures["new_since_cold"] + share <= MOST_NEW_SINCE_COLD else None
+    step = partial(_count_new, days_since(figures, log))
+    inputs = log.only("pairs"), popularity.only("consumption"), start.only("user_state_index", "item_state_index")
+    new = max(*log.keep("new_pairs", step, *inputs).totals("new").values(), log.pair_count - figures["trained_pairs"])
+    share = new / log.pair_count
+    return share if figures["new_since_cold"] + share <= MOST_NEW_SINCE_COLD else None
 
 
-def validated_on_news(dataset: Dataset, start: Fitted, new_share: float, seed: int) -> Dataset:
+def validated_on_new(log: IndexedLog, start: Figures, new_share: float) -> TrainingSet:
     """The model has seen the older pairs, so only newer ones can test it. Without times, none can."""
-    share = min(VALIDATED_SHARE_OF_NEWS, MOST_VALIDATED / max(new_share * dataset.pair_count, 1))
-    held_out = _is_news(start, dataset) & hashed_sample(share, seed, "user", "item")
-    return replace(dataset, pairs=dataset.pairs.withColumn("held_out", held_out))
+    share = min(VALIDATED_SHARE_OF_NEW, MOST_VALIDATED / max(new_share * log.pair_count, 1))
+    return TrainingSet(validated_share=share, validated_days=days_since(start, log))
 
 
-def _is_news(start: Fitted, dataset: Dataset) -> Column:
-    return F.col("age") <= days_since(start, dataset)
+def _count_new(days: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    """The pairs that are younger than the model or by a user whom it lacks, and the same by item."""
+    users, items = (
+        look_up(inbox, f"{axis}_state_index", axis, log.ranges(axis).indices(partition))["known"]
+        for axis in ("user", "item")
+    )
+    by_user, by_item = Ragged.of(one(inbox, "pairs").arrays), one(inbox, "consumption")
+    yield report(
+        "new",
+        partition,
+        by_user=np.count_nonzero((by_user.columns["age"] <= days) | ~users[by_user.rows]),
+        by_item=np.count_nonzero((by_item["age"] <= days) | ~items[by_item["place"]]),
+    )

@@ -17,19 +17,19 @@ from sparkugc.output.recovery import rebuilt_manifest
 from sparkugc.output.runs import read_record, sample_share
 from sparkugc.output.storage import Storage, open_storage
 from sparkugc.output.table_formats import Delta, Iceberg
-from sparkugc.output.table_writers import Folders, Shelf
+from sparkugc.output.table_writers import Folders, TableWriter
 
 
 @dataclass(frozen=True)
 class Output:
     storage: Storage
-    shelf: Shelf
+    table_writer: TableWriter
     format: str = "parquet"
     database: str | None = None
     last_date: str = "9999"  # a run of a later date was misdated
 
     def manifest(self) -> Manifest:
-        found = Manifest.read(self.storage) or rebuilt_manifest(self.shelf).withdrawing_after(self.last_date)
+        found = Manifest.read(self.storage) or rebuilt_manifest(self.table_writer).withdrawing_after(self.last_date)
         # Parquet folders can enter a catalog later. The other formats' tables are in one place or the other.
         moved = found.database != self.database and (found.database or self.format != "parquet")
         if found.current and (found.format != self.format or moved):
@@ -47,7 +47,7 @@ class Output:
         manifest = self.manifest()
         for other in {*manifest.latest().values(), *manifest.dates.get(run.run_date, {}).values()}:
             is_alike = (other.command == "evaluate") == (run.command == "evaluate")
-            if is_alike and sample_share(read_record(self.shelf, other)) == 1:
+            if is_alike and sample_share(read_record(self.table_writer, other)) == 1:
                 raise InputError(
                     f"input.interactions.sample_users makes this a trial, and {self.storage.root} holds the full run "
                     f"{other.run_id}. Give the trial an output.path of its own, and no output.database."
@@ -93,27 +93,29 @@ def open_output(spark: SparkSession, settings: Settings, may_create: bool = True
     check_output_lasts(spark, path)
     storage = open_storage(spark, path)
     if chosen.format == "parquet":
-        shelf: Shelf = Folders(storage, catalog)
+        table_writer: TableWriter = Folders(storage, catalog)
     else:
-        shelf = Delta(storage, catalog, chosen.keep_days) if chosen.format == "delta" else Iceberg(storage, catalog)
-    output = Output(storage, shelf, chosen.format, chosen.database, last_run_date(settings.timezone).isoformat())
+        table_writer = (
+            Delta(storage, catalog, chosen.keep_days) if chosen.format == "delta" else Iceberg(storage, catalog)
+        )
+    output = Output(storage, table_writer, chosen.format, chosen.database, last_run_date(settings.timezone).isoformat())
     output.manifest()  # Refuses another program's folder, or a newer format, before any work is done.
     if catalog:
-        _refuse_other_outputs_database(shelf, catalog)
+        _refuse_other_outputs_database(table_writer, catalog)
     return output
 
 
-def _refuse_other_outputs_database(shelf: Shelf, catalog: Catalog) -> None:
+def _refuse_other_outputs_database(table_writer: TableWriter, catalog: Catalog) -> None:
     """As when a trial is given a path of its own, and keeps the live output's database."""
-    if (manifest := Manifest.read(shelf.storage)) and manifest.database:
+    if (manifest := Manifest.read(table_writer.storage)) and manifest.database:
         return
     with explained("output.database"):
         if not (catalog.exists("runs") and catalog.is_marked(catalog.name("runs"))):
             return
         run = catalog.spark.table(catalog.name("runs")).select("run_id", "run_date").head()
-    if run and not read_record(shelf, Entry(run.run_id, str(run.run_date), "")):
+    if run and not read_record(table_writer, Entry(run.run_id, str(run.run_date), "")):
         raise InputError(
-            f"output.database: {catalog.database} holds the tables of another output than {shelf.storage.root}. "
+            f"output.database: {catalog.database} holds the tables of another output than {table_writer.storage.root}. "
             "Give each output a database of its own."
         )
 

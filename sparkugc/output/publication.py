@@ -12,11 +12,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 
 from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 from pyspark.sql.types import StructField
 
 from sparkugc.config.secrets import redact
 from sparkugc.data.reading.faults import last_line
+from sparkugc.engine.spark import Table
 from sparkugc.errors import GateError, InputError
 from sparkugc.output.layout import JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
@@ -32,8 +32,8 @@ class Publication:
         self.output, self.storage, self.run, self.before = output, output.storage, run, before
         self.tables: list[str] = []
 
-    def add(self, table: str, frame: DataFrame) -> None:
-        self.storage.write_table(frame.withColumn("run_id", F.lit(self.run.run_id)), self.run.folder(table))
+    def add(self, table: str, rows: DataFrame | Table) -> None:
+        self.storage.write_table(rows, self.run.folder(table), run_id=self.run.run_id)
         self.tables.append(table)
 
     def check_id_types(self, *ids: StructField) -> None:
@@ -54,14 +54,14 @@ class Publication:
 @contextmanager
 def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Publication]:
     """Publish the tables added in the block when it ends well. The caller holds the lock."""
-    storage, shelf, day = output.storage, output.shelf, run.run_date
+    storage, table_writer, day = output.storage, output.table_writer, run.run_date
     _settle_unfinished(output, RunRecord(), "failed", "The run was killed.")
     before = output.manifest()
     if before.current and not Manifest.read(storage):
         log.warning("%s was missing, and has been rebuilt from the records of the runs.", storage.url(FILE))
-        before.write(storage, shelf.describe)
+        before.write(storage, table_writer.describe)
     if output.database or output.format != "parquet":
-        shelf.refuse_foreign("runs", "", before)
+        table_writer.refuse_foreign("runs", "", before)
     _write_journal(output, run, [], [])
     publication = Publication(output, run, before)
     try:
@@ -72,11 +72,11 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
             _differing(before.latest(), after.latest()),
         )
         for table in changed:
-            shelf.refuse_foreign(table, day, before)
+            table_writer.refuse_foreign(table, day, before)
         _write_journal(output, run, changed, moved)
-        shelf.install(day, changed, after)
-        record.write(shelf, run, "published")
-        after.write(storage, shelf.describe)
+        table_writer.install(day, changed, after)
+        record.write(table_writer, run, "published")
+        after.write(storage, table_writer.describe)
         _point_latest(output, moved, after)
     except BaseException as error:
         reason = redact(str(error).strip())[:2000] or type(error).__name__
@@ -102,8 +102,8 @@ def _settle_unfinished(output: Output, record: RunRecord, status: str, reason: s
     else:
         # First, because a full disk needs the room.
         storage.delete(run.folder())
-        output.shelf.install(run.run_date, journal["swapping"], committed)
-        record.write(output.shelf, run, status, reason)
+        output.table_writer.install(run.run_date, journal["swapping"], committed)
+        record.write(output.table_writer, run, status, reason)
     storage.delete(JOURNAL)
 
 
@@ -114,8 +114,8 @@ def _differing(old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:
 def _point_latest(output: Output, tables: list[str], manifest: Manifest) -> None:
     latest = manifest.latest()
     for table in tables:
-        output.shelf.point_latest(table, latest.get(table))
-    output.shelf.point_latest("runs", manifest.current)
+        output.table_writer.point_latest(table, latest.get(table))
+    output.table_writer.point_latest("runs", manifest.current)
 
 
 def _write_journal(output: Output, run: Entry, swapping: list[str], moving: list[str]) -> None:

@@ -31,7 +31,7 @@ def query_tables(output: Output, query: str) -> DataFrame:
     """`T` holds all dates, and `latest_T` the current run's."""
     storage, manifest = output.storage, output.manifest()
     published = {table for entries in manifest.dates.values() for table in entries}
-    if storage.exists(output.shelf.records):
+    if storage.exists(output.table_writer.records):
         published.add("runs")
     if not published:
         raise InputError(f"output.path: nothing is published in {storage.root}. Start with `sparkugc run`.")
@@ -41,11 +41,11 @@ def query_tables(output: Output, query: str) -> DataFrame:
     words = set(re.findall(r"\w+", query.lower()))
     for table in available:
         if table in words or "show" in words:
-            output.shelf.read(table).createOrReplaceTempView(table)
+            output.table_writer.read(table).createOrReplaceTempView(table)
         if table in latest and (f"latest_{table}" in words or "show" in words):
             run = latest[table]
             if table == "runs":
-                frame = output.shelf.read(table).where(F.col("run_id") == run.run_id)
+                frame = output.table_writer.read(table).where(F.col("run_id") == run.run_id)
             else:
                 frame = storage.read_table(run.folder(table)).withColumn("run_date", F.lit(run.run_date).cast("date"))
             frame.createOrReplaceTempView(f"latest_{table}")

@@ -7,7 +7,7 @@ from sparkugc.output.layout import TABLES, report_file
 from sparkugc.output.manifest import SIDE_COMMANDS, Entry, Manifest
 from sparkugc.output.output import Output
 from sparkugc.output.runs import read_record, recorded_runs
-from sparkugc.output.table_writers import Shelf
+from sparkugc.output.table_writers import TableWriter
 from sparkugc.progress import log
 
 
@@ -17,14 +17,16 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
     `replaced` is what readers saw until just now. The caller holds the lock. If this is killed, the next run
     finishes it.
     """
-    storage, shelf, before = output.storage, output.shelf, output.manifest()
+    storage, table_writer, before = output.storage, output.table_writer, output.manifest()
     assert before.current
     last_expired = (date.fromisoformat(before.current.run_date) - timedelta(days=keep_days)).isoformat()
     served = [entry for entry in before.latest().values() if entry.command not in SIDE_COMMANDS]
     stored = set(storage.children("_runs")) - {entry.run_id for entry in (*served, before.current, just_published)}
-    old = recorded_runs(shelf, lambda day: not last_expired < day <= output.last_date)
+    old = recorded_runs(table_writer, lambda day: not last_expired < day <= output.last_date)
     # A run of a later date than tomorrow was mistyped only if it was so when it ran. Else today's clock is slow.
-    old = {run_id: day for run_id, day in old.items() if day <= last_expired or _was_misdated(shelf, run_id, day)}
+    old = {
+        run_id: day for run_id, day in old.items() if day <= last_expired or _was_misdated(table_writer, run_id, day)
+    }
     if not old:
         return
     expired = {run_id: day for run_id, day in old.items() if run_id in stored}
@@ -34,19 +36,19 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
         if (kept := {table: entry for table, entry in entries.items() if entry.run_id not in expired})
     }
     after = replace(before, dates=dates)
-    after.write(storage, shelf.describe)
+    after.write(storage, table_writer.describe)
     for run_id, day in expired.items():
         own = set(TABLES).intersection(storage.children(f"_runs/{run_id}"))
-        shelf.install(day, sorted(own - dates.get(day, {}).keys()), after)
+        table_writer.install(day, sorted(own - dates.get(day, {}).keys()), after)
         for table in own - after.latest().keys():
-            shelf.point_latest(table, None)
+            table_writer.point_latest(table, None)
     # Every night, since what an earlier one removed has had to wait for the queries of its time.
     for table in TABLES:
         if table != "runs":
-            shelf.purge(table)
+            table_writer.purge(table)
     # Purging may have ended the snapshots that it named.
-    after.write(storage, shelf.describe)
-    in_use = {entry.run_id for entry in replaced.latest().values() if shelf.has_snapshots}
+    after.write(storage, table_writer.describe)
+    in_use = {entry.run_id for entry in replaced.latest().values() if table_writer.has_snapshots}
     for run_id in expired.keys() - in_use:
         storage.delete(report_file(run_id))
         storage.delete(f"_runs/{run_id}")
@@ -54,6 +56,8 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
         log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)
 
 
-def _was_misdated(shelf: Shelf, run_id: str, day: str) -> bool:
+def _was_misdated(table_writer: TableWriter, run_id: str, day: str) -> bool:
     # Tomorrow in the site's time zone may be two days after the date in UTC.
-    return date.fromisoformat(day) > read_record(shelf, Entry(run_id, day, ""))["started_at"].date() + timedelta(days=2)
+    return date.fromisoformat(day) > read_record(table_writer, Entry(run_id, day, ""))["started_at"].date() + timedelta(
+        days=2
+    )

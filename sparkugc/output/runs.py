@@ -14,7 +14,7 @@ from sparkugc.config.schema import Settings
 from sparkugc.config.secrets import settings_json
 from sparkugc.data.reading.inputs import RULE_COLUMNS
 from sparkugc.output.manifest import Entry
-from sparkugc.output.table_writers import Shelf, date_folder
+from sparkugc.output.table_writers import TableWriter, date_folder
 
 TIME = pa.timestamp("us", "UTC")
 COUNTS, FIGURES = pa.map_(pa.string(), pa.int64()), pa.map_(pa.string(), pa.float64())
@@ -83,7 +83,7 @@ class RunRecord:
         self.chosen, self.validation = dict(earlier["chosen"]), dict(earlier["validation"])
         self.approximations = dict(earlier.get("approximations") or {})
 
-    def write(self, shelf: Shelf, run: Entry, status: str, error: str | None = None) -> None:
+    def write(self, table_writer: TableWriter, run: Entry, status: str, error: str | None = None) -> None:
         row = (
             asdict(self)
             | self.counts
@@ -92,8 +92,8 @@ class RunRecord:
         )
         file = pa.BufferOutputStream()
         pq.write_table(pa.Table.from_pylist([row], SCHEMA), file)
-        shelf.storage.write(_file(shelf, run), file.getvalue().to_pybytes())
-        shelf.install_records(run.run_date)
+        table_writer.storage.write(_file(table_writer, run), file.getvalue().to_pybytes())
+        table_writer.install_records(run.run_date)
 
 
 def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
@@ -102,11 +102,11 @@ def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunReco
     return entry, RunRecord(started_at=now, settings=settings_json(settings))
 
 
-def read_record(shelf: Shelf, run: Entry | None) -> dict[str, Any]:
+def read_record(table_writer: TableWriter, run: Entry | None) -> dict[str, Any]:
     """Empty where there is none."""
-    if run is None or not shelf.storage.exists(_file(shelf, run)):
+    if run is None or not table_writer.storage.exists(_file(table_writer, run)):
         return {}
-    return pq.read_table(pa.BufferReader(shelf.storage.read(_file(shelf, run)))).to_pylist()[0]
+    return pq.read_table(pa.BufferReader(table_writer.storage.read(_file(table_writer, run)))).to_pylist()[0]
 
 
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,17 +118,21 @@ def sample_share(record: Mapping[str, Any]) -> float:
     return recorded_settings(record).get("input", {}).get("interactions", {}).get("sample_users", 1.0)
 
 
-def recorded_runs(shelf: Shelf, is_wanted: Callable[[str], bool] = bool) -> dict[str, str]:
+def recorded_runs(table_writer: TableWriter, is_wanted: Callable[[str], bool] = bool) -> dict[str, str]:
     """Each run's date by its id, for the dates that are wanted."""
-    days = [name.partition("=")[2] for name in shelf.storage.children(shelf.records) if name.startswith("run_date=")]
+    days = [
+        name.partition("=")[2]
+        for name in table_writer.storage.children(table_writer.records)
+        if name.startswith("run_date=")
+    ]
     return {
         name.removesuffix(".parquet"): day
         for day in days
         if is_wanted(day)
-        for name in shelf.storage.children(date_folder(shelf.records, day))
+        for name in table_writer.storage.children(date_folder(table_writer.records, day))
         if name.endswith(".parquet")
     }
 
 
-def _file(shelf: Shelf, run: Entry) -> str:
-    return f"{date_folder(shelf.records, run.run_date)}/{run.run_id}.parquet"
+def _file(table_writer: TableWriter, run: Entry) -> str:
+    return f"{date_folder(table_writer.records, run.run_date)}/{run.run_id}.parquet"

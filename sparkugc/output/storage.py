@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, BinaryType, StructType
 
 from sparkugc.data.reading.faults import explained
@@ -20,6 +21,7 @@ from sparkugc.data.reading.listing import escape_pattern
 from sparkugc.engine.jvm import hadoop_classes, hadoop_path, rename_over
 from sparkugc.engine.outages import is_disk_full, unavailable
 from sparkugc.engine.session import sql_settings
+from sparkugc.engine.spark import Table
 from sparkugc.errors import InputError, OutputBusyError
 
 OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
@@ -55,8 +57,21 @@ class Storage(ABC):
         reader = self.spark.read.schema(schema) if schema else self.spark.read
         return reader.option("mergeSchema", all_dates).parquet(escape_pattern(self.url(name)))
 
-    def write_table(self, frame: DataFrame, name: str) -> None:
+    def local_folder(self, name: str) -> Path | None:
+        """For tasks to open by its path, where they can."""
+        return None
+
+    def write_table(self, table: DataFrame | Table, name: str, **constants: str) -> None:
+        """`constants` are further columns that have one value."""
         self.check_lock()
+        if isinstance(table, Table) and (folder := self.local_folder(name)):
+            folder.mkdir(parents=True)
+            table.write_to(folder, constants)
+            (folder / "_SUCCESS").touch()
+            return
+        frame = (table.frame if isinstance(table, Table) else table).withColumns(
+            {key: F.lit(text) for key, text in constants.items()}
+        )
         # Blocks and vectors are floats, which neither repeat nor compress.
         is_raw = any(isinstance(field.dataType, BinaryType | ArrayType) for field in frame.schema)
         # Some object stores still show a folder for a while after its last file has gone.
@@ -123,6 +138,10 @@ class LocalStorage(Storage):
         self._existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not self._existing.is_dir():
             raise InputError(f"output.path: {self._existing} is a file. Name a folder.")
+
+    def local_folder(self, name: str) -> Path:
+        self.check_lock()
+        return self.folder / name
 
     def check_writable(self) -> None:
         if not os.access(self._existing, os.W_OK):

@@ -16,13 +16,13 @@ from sparkugc.errors import InputError
 from sparkugc.output.catalog import MARK, Catalog
 from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.storage import FILE_BY_FILE, Storage
-from sparkugc.output.table_writers import Shelf, date_folder
+from sparkugc.output.table_writers import TableWriter, date_folder
 
 # How long a query may go on reading a snapshot after it has been replaced. It ends before the next night.
 QUERY_HOURS = 12
 
 
-class TableFormat(Shelf):
+class TableFormat(TableWriter):
     """In `catalog` if there is one, and else in the folder OUTPUT/T."""
 
     has_snapshots = True

@@ -14,7 +14,7 @@ from sparkugc.output.storage import Storage
 STAGING = "_staging"
 
 
-class Shelf(ABC):
+class TableWriter(ABC):
     # Where each run's record is first written.
     records = "_runs/records"
     # Whether a query goes on reading the state in which it found a table.
@@ -50,7 +50,7 @@ class Shelf(ABC):
         return
 
 
-class Folders(Shelf):
+class Folders(TableWriter):
     """Parquet, as OUTPUT/T/run_date=D. A catalog's partitions point at the runs' own files, which never change."""
 
     records = "runs"

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 
 from sparkugc.data.build import held_inputs
 from sparkugc.data.reading.inputs import read_inputs
-from sparkugc.engine.exchange import Cluster
+from sparkugc.engine.frames import Frames
 from sparkugc.errors import GateError, InputError
 from sparkugc.output.manifest import Manifest
 from sparkugc.output.output import existing_output
@@ -32,8 +32,8 @@ def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
         log.info("%d date(s) to run.", len(wanted))
         return
     refusals = []
-    with closing(Cluster(spark, settings.broadcast_rows)) as cluster:
-        inputs = held_inputs(cluster, inputs, settings, last)
+    with closing(Frames(spark, settings.broadcast_rows)) as frames:
+        inputs = held_inputs(frames, inputs, settings, last)
         for day in wanted:
             try:
                 pipeline.run(replace(last_night, day=day, inputs=inputs))

@@ -14,7 +14,7 @@ from sparkugc.config.schema import Settings
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import read_bans, reading_settings
 from sparkugc.data.rules import Rules, keep_rules
-from sparkugc.engine.exchange import Cluster
+from sparkugc.engine.frames import Frames
 from sparkugc.engine.session import sql_settings
 from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import MODEL, Entry
@@ -22,22 +22,21 @@ from sparkugc.output.output import Output
 from sparkugc.output.publication import publishing
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
-from sparkugc.retrieval.job import without_reasons
 
 USER_COLUMNS, ITEM_COLUMNS = ("user_id", "creator_id"), ("item_id", "given_item_id", "similar_item_id")
 EXCLUSIONS = ("excluded_users", "excluded_items")
 
 
-def current_bans(cluster: Cluster, settings: Settings, tables: Iterable[DataFrame]) -> Rules:
+def current_bans(frames: Frames, settings: Settings, tables: Iterable[DataFrame]) -> Rules:
     """With ids of the types that these tables have. An items table adds `listed_items` and `excluded_items`."""
     types = {field.name: field.dataType for table in tables for field in table.schema}
-    with sql_settings(cluster.spark, reading_settings(settings)):
-        bans = read_bans(cluster.spark, settings, *(types.get(name, StringType()) for name in ("user_id", "item_id")))
-        rules = keep_rules(cluster, bans.rules)
+    with sql_settings(frames.spark, reading_settings(settings)):
+        bans = read_bans(frames.spark, settings, *(types.get(name, StringType()) for name in ("user_id", "item_id")))
+        rules = keep_rules(frames, bans.rules)
         if bans.items is None:
             return rules
         with explained("input.items"):
-            items = cluster.keep(bans.items)
+            items = frames.keep(bans.items)
     derived = {"listed_items": items}
     if "excluded_users" in rules.tables:
         derived["excluded_items"] = rules.within("excluded_users", items, "creator_id")
@@ -83,15 +82,15 @@ def remove_excluded(output: Output, settings: Settings, just_published: Entry, f
     }
     if not earlier:
         return
-    with closing(Cluster(storage.spark, settings.broadcast_rows)) as cluster:
-        rules = current_bans(cluster, settings, earlier.values())
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        rules = current_bans(frames, settings, earlier.values())
         rules = replace(rules, tables={name: rules.tables[name] for name in EXCLUSIONS if name in rules.tables})
         for run, names in groupby(earlier, latest.__getitem__):
             tables = {name: earlier[name] for name in names}
             if not any(_holds_excluded(frame, rules) for frame in tables.values()):
                 continue
             entry, record = new_run("exclude", settings, date.fromisoformat(run.run_date))
-            original = read_record(output.shelf, run)
+            original = read_record(output.table_writer, run)
             record.inherit(original, {"excluded_users": rules.sizes["excluded_users"]})
             with publishing(output, entry, record) as publication:
                 for name, frame in tables.items():
@@ -110,3 +109,8 @@ def _exclusions(frame: DataFrame, rules: Rules, item_columns: Iterable[str]) -> 
     """Each of the frame's columns that an exclusion applies to, after the exclusion's name."""
     for rule, columns in zip(EXCLUSIONS, (USER_COLUMNS, item_columns), strict=True):
         yield from ((rule, column) for column in columns if rule in rules.tables and column in frame.columns)
+
+
+def without_reasons(lists: DataFrame) -> DataFrame:
+    """The column stays, since a table whose dates differ in their columns cannot be read whole by every engine."""
+    return lists.withColumn("because_item_id", F.lit(None).cast(lists.schema["item_id"].dataType))

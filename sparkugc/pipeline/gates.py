@@ -1,16 +1,18 @@
 """The checks between a run and its publication. Each yields what is wrong, in a line for whoever is on call."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from itertools import groupby
 from math import ceil
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
-from pyspark.sql import Column, DataFrame
+from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import MAX_TOP_N, Gates, Settings
+from sparkugc.data.assembly import QUARTERS_A_DAY
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.inputs import RULE_COLUMNS
@@ -72,7 +74,7 @@ def check_volume(dataset: Dataset, last: Record, settings: Settings) -> Iterator
     gates = settings.gates
     if not last:
         return
-    if dataset.cut is None:
+    if dataset.log.cut is None:
         if dataset.counts["events"] < (1 - gates.max_volume_drop) * last["events"]:
             yield (
                 f"gates.max_volume_drop: the log has {dataset.counts['events']:,} events, "
@@ -90,7 +92,7 @@ def check_volume(dataset: Dataset, last: Record, settings: Settings) -> Iterator
         return
     longest_silence = max((len(list(days)) for active, days in groupby(history, bool) if not active), default=0)
     since_last = (
-        (dataset.cut - last["events_before"].timestamp() * 10**6) / MICROS_A_DAY if last["events_before"] else 0
+        (dataset.log.cut - last["events_before"].timestamp() * 10**6) / MICROS_A_DAY if last["events_before"] else 0
     )
     low, today = _quiet(np.array(history)), hourly[0].sum()
     is_stale = 0 < since_last < dataset.last_event_age
@@ -142,14 +144,22 @@ def _export_lag(last: Record) -> int:
 def _new_pairs_by_hour(dataset: Dataset, days: int, timezone: str) -> Array:
     """A row for each day from the last one back, by the site's own clock. The last row also has all earlier days."""
 
-    def on_clock(age: Column) -> Column:
-        instant = F.timestamp_micros(F.lit(dataset.cut) - F.round(age * MICROS_A_DAY).cast("long"))
-        return F.unix_micros(F.from_utc_timestamp(instant, timezone))
+    def on_clock(quarters_back: int) -> datetime:
+        assert dataset.log.cut is not None
+        cut = datetime.fromtimestamp(dataset.log.cut // 10**6, UTC)
+        return (
+            (cut - quarters_back * timedelta(days=1) / QUARTERS_A_DAY)
+            .astimezone(ZoneInfo(timezone))
+            .replace(tzinfo=None)
+        )
 
-    hours_back = F.ceil((on_clock(F.lit(0)) - on_clock(F.col("age"))) / (MICROS_A_DAY // 24))
     counts = np.zeros(24 * days, np.int64)
-    for back, count in dataset.pairs.groupBy(F.least(hours_back, F.lit(24 * days))).count().collect():
-        counts[max(back - 1, 0)] += count
+    for quarters_back, count in dataset.new_pairs.items():
+        # A placeholder for an unknown time may lie before the year 1.
+        hours_back = ceil(
+            (on_clock(0) - on_clock(min(quarters_back, (days + 1) * QUARTERS_A_DAY))) / timedelta(hours=1)
+        )
+        counts[min(max(hours_back, 1), len(counts)) - 1] += count
     return counts.reshape(days, 24)[:, ::-1]
 
 

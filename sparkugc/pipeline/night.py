@@ -11,16 +11,18 @@ from hashlib import sha256
 from importlib.metadata import version
 
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.types import StructField
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.build import start_of
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.engine.outages import is_disk_full
-from sparkugc.engine.session import again_if_lost, task_slots
+from sparkugc.engine.session import again_if_lost
+from sparkugc.engine.spark import Table
 from sparkugc.errors import InputError, TrainingError
-from sparkugc.features.shared import FEATURE_TABLES
-from sparkugc.models.factors.job import check_device
+from sparkugc.features.cache import FEATURE_TABLES
 from sparkugc.models.registry import recommender_for
+from sparkugc.models.warm_start import fingerprint
 from sparkugc.output.layout import JOURNAL, TABLES
 from sparkugc.output.manifest import MODEL, SIDE_COMMANDS, Entry, Manifest
 from sparkugc.output.model_store import load_model, store_model
@@ -28,10 +30,11 @@ from sparkugc.output.output import create_database, existing_output, open_output
 from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import remove_expired
 from sparkugc.output.runs import RunRecord, new_run, read_record, sample_share
-from sparkugc.output.workspace import Workspace, clear_workspace
+from sparkugc.output.workspace import Workspace
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.api import Community
 from sparkugc.pipeline.bans import remove_excluded
+from sparkugc.pipeline.executors import check_device
 from sparkugc.progress import log
 
 # Not every night has validation figures.
@@ -101,7 +104,7 @@ class Run:
     def good_runs(self, table: str, count: int) -> list[gates.Record]:
         """The records of the last runs of earlier dates that have this table, the newest first."""
         runs = self.publication.before.history(table, (self.night.day - timedelta(days=1)).isoformat())
-        return [read_record(self.publication.output.shelf, run) for run in runs[:count]]
+        return [read_record(self.publication.output.table_writer, run) for run in runs[:count]]
 
     def last_good(self, table: str) -> gates.Record:
         return next(iter(self.good_runs(table, 1)), {})
@@ -109,11 +112,11 @@ class Run:
     def check_input(self) -> None:
         settings, dataset, publication = self.night.settings, self.community.dataset, self.publication
         product = MODEL if publication.run.command == "train" else "recommendations"
-        before, shelf, day = publication.before, publication.output.shelf, publication.run.run_date
+        before, table_writer, day = publication.before, publication.output.table_writer, publication.run.run_date
         # Until a command has a run of its own kind behind it, it is held against the other kind.
         tables = (product, MODEL, "recommendations")
         newest, current = (
-            read_record(shelf, next(filter(None, (before.newest(table, up_to) for table in tables)), None))
+            read_record(table_writer, next(filter(None, (before.newest(table, up_to) for table in tables)), None))
             for up_to in (day, "9999")
         )
         # A date that is run again with less than it had is checked, even if it is the output's first.
@@ -133,37 +136,40 @@ class Run:
             self._in_turn(partial(self._add, feature))
         model = community.model
         record.starting_model = self.origin.run_id if self.origin and model.is_warm else None
-        record.chosen, record.validation = dict(model.course.chosen), model.course.validation
+        record.chosen, record.validation = dict(model.history.chosen), model.history.validation
         earlier = [other for other in self.good_runs(MODEL, NIGHTS_COMPARED) if other.get("model") == model.name]
         gates.enforce(gates.check_quality(record.validation, model.is_warm, earlier, settings.gates), self.night.force)
         self.publish(table for table in model.tables if table in TABLES and table not in used)
+        published = [table for table in model.tables if table in TABLES]
         self.publish(["unusual_accounts"] if community.dataset.unusual_accounts else [])
-        storing = partial(store_model, self.publication, community.stored_model())
+        others = {table: community.rows(table) for table in model.tables if table not in published}
+        figures = {**model.figures, "settings": fingerprint(settings)}
+        storing = partial(store_model, self.publication, model.name, others, figures, published)
         self._in_turn(community.progress.stage("write model")(storing))
 
     def publish_lists(self) -> None:
         community, settings, publication = self.community, self.night.settings, self.publication
         self.publish(community.list_tables)
         self.finish_writing()
-        if community.dataset.has_times:
-            self.record.chosen["half_life_days"] = community.features.trending.half_life
+        if community.dataset.log.has_times:
+            self.record.chosen["half_life_days"] = community.features.trending.figures["half_life"]
         last, top_n = self.last_good("recommendations"), settings.recommend.top_n
         faults = gates.check_written_lists(publication, self.record, last, settings.gates, top_n)
         gates.enforce(faults, self.night.force)
 
     def publish(self, tables: Iterable[str]) -> None:
         for table in tables:
-            self._in_turn(partial(self._add, table, self.community.table(table)))
+            self._in_turn(partial(self._add, table, self.community.rows(table)))
 
     def finish_writing(self) -> None:
         for write in self.writes:
             write.result()
 
-    def _add(self, table: str, frame: DataFrame | None = None) -> None:
-        frame = self.community.table(table) if frame is None else frame
+    def _add(self, table: str, rows: DataFrame | Table | None = None) -> None:
+        rows = self.community.rows(table) if rows is None else rows
         # Scoring is lazy: it happens while its table is written.
         with self.community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
-            self.publication.add(table, frame)
+            self.publication.add(table, rows)
 
     def _in_turn(self, write: Callable[[], None]) -> None:
         earlier = self.writes[-1:]
@@ -205,11 +211,11 @@ def started(command: str, night: Night) -> Iterator[Run]:
         with publishing(output, entry, record) as publication:
             this = Run(night, community, publication, record, ThreadPoolExecutor(1))
             publication.check_id_types(
-                community.dataset.users.schema["user_id"], community.dataset.items.schema["item_id"]
+                *(StructField(f"{axis}_id", kind) for axis, kind in community.dataset.id_types.items())
             )
+            workspace = Workspace(storage, entry.run_id, _work_key(this))
+            record.resumed = workspace.is_resumed
             try:
-                workspace = Workspace(storage, entry.run_id, _work_key(this), task_slots(spark))
-                record.resumed = workspace.is_resumed
                 with community.progress.stage("checkpoint"):
                     community.work_in(workspace)
                 try:
@@ -217,12 +223,13 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     this.finish_writing()
                 finally:
                     this.writer.shutdown(cancel_futures=True)
+                    record.approximations = community.approximations
             except Exception as error:
                 # The same run would fail the same way, or the disk needs the room.
                 if isinstance(error, InputError | TrainingError) or is_disk_full(error):
-                    clear_workspace(storage, entry.run_id)
+                    workspace.clear()
                 raise
-        clear_workspace(storage, entry.run_id)
+        workspace.clear()
         remove_excluded(output, settings, entry, night.force)
         if settings.output.keep_days and command not in SIDE_COMMANDS:
             remove_expired(output, settings.output.keep_days, entry, publication.before)
@@ -231,12 +238,13 @@ def started(command: str, night: Night) -> Iterator[Run]:
 def read_community(night: Night, record: RunRecord) -> Community:
     community = Community(inputs=night.inputs, settings=night.settings, date=night.day, spark=night.spark)
     dataset = community.dataset
-    log.info(f"{night.day}: {dataset.user_count:,} users, {dataset.item_count:,} items, {dataset.pair_count:,} pairs.")
-    if dataset.has_times:
+    log.info(
+        "%s: %s.", night.day, ", ".join(f"{dataset.counts[name]:,} {name}" for name in ("users", "items", "pairs"))
+    )
+    if dataset.log.has_times:
         record.events_before = start_of(night.day, night.settings.timezone)
         record.last_event_at = record.events_before.astimezone(UTC) - timedelta(days=dataset.last_event_age)
     record.counts, record.dropped, record.stage_seconds = dataset.counts, dataset.dropped, community.progress.seconds
-    record.approximations = community.progress.figures
     return community
 
 
@@ -244,4 +252,4 @@ def _work_key(this: Run) -> str:
     """All that decides a run's intermediate results. Resources do not, so a retry may be given more."""
     run, settings = this.publication.run, this.night.settings.model_dump(exclude={"spark", "gates", "output"})
     deciding = [version("sparkugc"), run.command, run.run_date, settings, this.origin and this.origin.run_id]
-    return sha256(json.dumps([*deciding, this.community.dataset.digest()]).encode()).hexdigest()
+    return sha256(json.dumps([*deciding, this.community.dataset.digest]).encode()).hexdigest()

@@ -1,7 +1,6 @@
 """`rollback`: an earlier run's tables again, less whatever is blocked or excluded now."""
 
 from contextlib import closing
-from dataclasses import replace
 from datetime import date
 from itertools import islice
 
@@ -9,7 +8,7 @@ from pyspark.sql import SparkSession
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.reading.inputs import RULE_COLUMNS
-from sparkugc.engine.exchange import Cluster
+from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.output.layout import TABLES
 from sparkugc.output.manifest import MODEL, Entry
@@ -27,9 +26,9 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
     output = open_output(spark, settings, may_create=False)
     storage, target = output.storage, _find(output, run_id)
     entry, record = new_run("rollback", settings, date.fromisoformat(target.run_date))
-    with storage.lock(), closing(Cluster(spark, settings.broadcast_rows)) as cluster:
+    with storage.lock(), closing(Frames(spark, settings.broadcast_rows)) as frames:
         lists = storage.read_table(target.folder("recommendations"))
-        rules = current_bans(cluster, settings, [lists])
+        rules = current_bans(frames, settings, [lists])
         users = lists.select("user_id").union(lists.select("creator_id")).distinct()
         try:
             rules.check_spelling(users, lists.select("item_id").distinct(), are_all=False)
@@ -41,10 +40,10 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
         with publishing(output, entry, record) as publication:
             # A run that was killed as it published has only now been undone.
             _find(output, run_id)
-            restored = read_record(output.shelf, target)
+            restored = read_record(output.table_writer, target)
             record.inherit(restored, dict.fromkeys(RULE_COLUMNS) | rules.sizes)
             record.rolled_back_to = run_id
-            current = read_record(output.shelf, publication.before.latest().get("recommendations"))
+            current = read_record(output.table_writer, publication.before.latest().get("recommendations"))
             gates.enforce(gates.check_sources(rules.sizes, restored, current, settings.gates), force)
             stored = storage.children(target.folder())
             for table in filter(stored.__contains__, TABLES):
@@ -53,19 +52,19 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
             if MODEL in stored:
                 model = load_model(storage, target)
                 tables = {name: without_banned(table, name, rules) for name, table in model.tables.items()}
-                store_model(publication, replace(model, tables=tables))
+                store_model(publication, model.name, tables, model.figures)
         remove_excluded(output, settings, entry, force)
 
 
 def _find(output: Output, run_id: str) -> Entry:
     runs = {
         other: Entry(other, day, "run")
-        for other, day in recorded_runs(output.shelf, lambda day: day <= output.last_date).items()
+        for other, day in recorded_runs(output.table_writer, lambda day: day <= output.last_date).items()
     }
 
     def is_usable(other: str) -> bool:
         has_lists = other in runs and output.storage.children(runs[other].folder("recommendations"))
-        return bool(has_lists) and read_record(output.shelf, runs[other])["status"] == "published"
+        return bool(has_lists) and read_record(output.table_writer, runs[other])["status"] == "published"
 
     if not is_usable(run_id):
         recent = ", ".join(islice(filter(is_usable, sorted(runs, reverse=True)), 3))

@@ -1,75 +1,62 @@
 """Whether a run retrieves approximately, and the stage that builds its indexes."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.dataset import Dataset
-from sparkugc.data.splits import lot
-from sparkugc.engine.blocks import read_message, select_rows
-from sparkugc.engine.exchange import collect_blocks, exchange, gather, only, pack
-from sparkugc.engine.sparse import find
-from sparkugc.progress import Progress, log
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Block, joined, of_kind, read_message
+from sparkugc.engine.engine import Blocks, Shared
+from sparkugc.engine.hashing import hash_fraction
+from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
-from sparkugc.retrieval.job import Ranker
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience
 
 MOST_EXACT_PAIRS = 10**12
-# Each block costs every user a search, so these are larger than those of the exact scan.
-VALUES_PER_INDEX = 5 * 2**24
+# Each group of items costs every user a search, so these are larger than those of the exact scan.
+INDEX_BYTES = 2**28
 TRIED_USERS, MOST_TRIED_HISTORY = 400, 500
-PROMISED_RECALL = 0.95
 
 
-def is_approximate(readers: int, items: int, settings: Settings) -> bool:
+def is_approximate(log: IndexedLog, settings: Settings) -> bool:
     chosen = settings.recommend.retrieval
-    return readers * items > MOST_EXACT_PAIRS if chosen == "auto" else chosen == "approximate"
+    return log.target_count * log.shown_count > MOST_EXACT_PAIRS if chosen == "auto" else chosen == "approximate"
 
 
-def with_indexes(dataset: Dataset, ranker: Ranker, settings: Settings, progress: Progress) -> Ranker:
-    """A model without vectors has nothing to index."""
-    if "vector" not in ranker.items.columns or not is_approximate(dataset.reader_limit, dataset.item_count, settings):
-        return ranker
-    if not is_approximate(dataset.readers.count(), dataset.items.where("shown").count(), settings):
-        return ranker
-    if (trial := _trial(dataset, ranker, settings)) is None:
-        return ranker
-
-    def indexed(items: DataFrame, blocks: int) -> DataFrame:
-        with progress.stage("index"):
-            step = partial(index_block, trial(blocks))
-            made = dataset.cluster.keep(gather(items, F.col("item") % blocks, blocks, step))
-            measuring = partial(measure_recall, settings.recommend.top_n)
-            for recall in map(read_message, collect_blocks(exchange(measuring, 1, only(made, "trial")))):
-                progress.figures["retrieval_recall"] = recall
-                advice = ' Consider recommend.retrieval = "exact".' if recall < PROMISED_RECALL else ""
-                log.info("Retrieval is approximate, and finds %.3f of a sample's exact lists.%s", recall, advice)
-        return only(made, "items", "index")
-
-    return replace(ranker, as_blocks=indexed, values_per_block=VALUES_PER_INDEX)
-
-
-def _trial(dataset: Dataset, ranker: Ranker, settings: Settings) -> Callable[[int], Trial] | None:
-    """From the number of blocks. None where too few users have a vector."""
-    drawn = (
-        ranker.users.where("scored").select("user", "vector").orderBy(lot(settings.seed, "user", salt="trial"), "user")
+def with_indexes(
+    scorer: FactorScorer, settings: Settings, groups: int, log: IndexedLog, items: Blocks, users: Blocks
+) -> Blocks:
+    """The catalogue's `items` with an `index` for each group, and their `retrieval_recall` if it could be measured."""
+    tried = log.share(partial(_draw_users, scorer, settings.seed), log.only(*AUDIENCE_KINDS), users)
+    made = log.engine.keep(
+        "indexes", log.engine.run(partial(_index, tried, settings.recommend.top_n, groups), groups, items)
     )
-    users = dataset.cluster.keep(drawn.limit(TRIED_USERS))
-    consumed = dataset.pairs.join(dataset.cluster.lookup(users, TRIED_USERS), "user", "left_semi")
-    short = consumed.groupBy("user").agg(
-        F.slice(F.sort_array(F.collect_list("item")), 1, MOST_TRIED_HISTORY).alias("items")
+    measured = log.engine.run(partial(measure_recall, settings.recommend.top_n), 1, made.only("trial"))
+    reports, indexed = log.engine.keep("recall", measured).reports, made.only("items", "index")
+    return indexed.with_figures(retrieval_recall=read_message(reports[0])) if reports else indexed
+
+
+def _draw_users(
+    scorer: FactorScorer, seed: int, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    audience = scorer.with_model(Audience.of(log, partition, inbox), inbox)
+    order = np.argsort(hash_fraction("trial", seed, audience.users["user"][audience.personal]))
+    drawn = audience.take(audience.personal[order[: -(-TRIED_USERS // log.partitions)]])
+    history = drawn.history
+    history = history.where(np.arange(history.starts[-1]) - history.starts[history.rows] < MOST_TRIED_HISTORY)
+    yield Block(
+        partition,
+        "tried",
+        partition,
+        {"vector": drawn.users["vector"], "length": history.lengths, "item": history.columns["item"]},
     )
-    history = short.select("user", F.explode("items").alias("item"))
-    found = {
-        block.kind: block.arrays
-        for block in collect_blocks(pack(users, F.lit(0), 1, "users").union(pack(history, F.lit(0), 1, "history")))
-    }
-    if len(found) < 2 or len(found["users"]["user"]) < 2:
-        return None
-    tried = select_rows(found["users"], np.argsort(found["users"]["user"]))
-    rows = find(tried["user"], found["history"]["user"])
-    return partial(Trial, tried["vector"], rows, found["history"]["item"], settings.recommend.top_n)
+
+
+def _index(tried: Shared, top_n: int, groups: int, group: int, inbox: list[Block]) -> Iterator[Block]:
+    users, items = joined(tried.blocks()), joined(of_kind(inbox, "items"))
+    yield Block(group, "items", group, items)
+    if len(users["length"]) >= 2:
+        rows = np.repeat(np.arange(len(users["length"])), users["length"])
+        yield from index_block(Trial(users["vector"], rows, users["item"], top_n, groups), group, items)

@@ -1,4 +1,4 @@
-"""Filling lists from a few nominees for each user, which an index or a GPU picks out of a block."""
+"""Filling lists from a few candidates for each user, which an index or a GPU picks out of a block."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -17,25 +17,25 @@ if TYPE_CHECKING:
 
 # From queries and a count to about that many places in the block for each (or -1), and a bound on the
 # scores of the other places.
-type Nominator = Callable[[Array, int], tuple[Array, Array]]
+type Proposer = Callable[[Array, int], tuple[Array, Array]]
 
 # A longer history is left to the scan, which skips consumed items as it meets them.
 MOST_CONSUMED = 2048
-# A cap on creators turns many nominees away.
+# A cap on creators turns many candidates away.
 TIMES_UNDER_A_CAP = 3
-NOMINEES_AT_ONCE, SCORES_ON_DEVICE = 2**22, 2**26
+CANDIDATES_AT_ONCE, SCORES_ON_DEVICE = 2**22, 2**26
 # So that the bound is mostly below the list's last score, even after own and blocked items.
 SPARE_ON_DEVICE = 16
 
 
-def offer_nominees(lists: Lists, rows: Array, queries: Array, items: Arrays, nominate: Nominator, share: int) -> Array:
-    """Gives the rows that the nominees could not settle. Their lists are left as they were.
+def offer_candidates(lists: Lists, rows: Array, queries: Array, items: Arrays, propose: Proposer, share: int) -> Array:
+    """Gives the rows that the candidates could not settle. Their lists are left as they were.
 
     Once a list is full, the block is taken to hold no more than `share` of a list's items.
     """
     is_here = find_unsorted(items["item"], lists.history) >= 0
     consumed = np.bincount(expand(lists.history_starts)[is_here], minlength=len(lists.users))[rows]
-    # Nominees are asked for in a few sizes, each with room for its users' consumed items.
+    # Candidates are asked for in a few sizes, each with room for its users' consumed items.
     room = 2 ** np.ceil(np.log2(np.maximum(consumed, 8))).astype(np.int64)
     counts = room + np.where(lists.heaps[rows, 0] >= 0, share, lists.heaps.shape[1]) * (
         TIMES_UNDER_A_CAP if lists.cap else 1
@@ -43,9 +43,9 @@ def offer_nominees(lists: Lists, rows: Array, queries: Array, items: Arrays, nom
     unsettled = [rows[room > MOST_CONSUMED]]
     for count in np.unique(counts[room <= MOST_CONSUMED]).tolist():
         alike = rows[(counts == count) & (room <= MOST_CONSUMED)]
-        for some in np.array_split(alike, -(-len(alike) * count // NOMINEES_AT_ONCE)):
+        for some in np.array_split(alike, -(-len(alike) * count // CANDIDATES_AT_ONCE)):
             before = lists.heaps[some], lists.creators[some]
-            places, bounds = nominate(queries[some], count)
+            places, bounds = propose(queries[some], count)
             columns = (items[name] for name in ("vector", "bias", "item", "creator"))
             in_doubt = bounds >= _offer_places(lists, some, places, queries, *columns)
             lists.heaps[some[in_doubt]], lists.creators[some[in_doubt]] = (kept[in_doubt] for kept in before)
@@ -53,20 +53,20 @@ def offer_nominees(lists: Lists, rows: Array, queries: Array, items: Arrays, nom
     return np.concatenate(unsettled)
 
 
-def from_index(index: Index, items: Arrays) -> Nominator:
+def from_index(index: Index, items: Arrays) -> Proposer:
     """It claims nothing of the other items, so only a list that is not full stays in doubt."""
     place_of = np.append(find_unsorted(items["item"], index.items), np.int32(-1))
     return lambda queries, count: (place_of[index.search(queries, count)], np.full(len(queries), -np.inf))
 
 
-def from_device(device: "torch.device", items: Arrays) -> Nominator:
+def from_device(device: "torch.device", items: Arrays) -> Proposer:
     """By one matrix product and a selection. The bound covers its rounding, so the lists stay exact."""
     import torch
 
     keys, biases = (torch.from_numpy(items[name]).float().to(device) for name in ("vector", "bias"))
     longest, widest = norms(items["vector"]).max(), np.abs(items["bias"]).max()
 
-    def nominate(queries: Array, count: int) -> tuple[Array, Array]:
+    def propose(queries: Array, count: int) -> tuple[Array, Array]:
         count = min(count + SPARE_ON_DEVICE, len(keys))
         tiles = torch.split(torch.from_numpy(queries).to(device), max(SCORES_ON_DEVICE // len(keys), 1))
         best = [torch.addmm(biases, tile, keys.T).topk(count, sorted=False) for tile in tiles]
@@ -74,7 +74,7 @@ def from_device(device: "torch.device", items: Arrays) -> Nominator:
         rounding = 2 * (keys.shape[1] + 4) * np.finfo(np.float32).eps * (norms(queries) * longest + widest)
         return torch.cat([found.indices for found in best]).int().cpu().numpy(), lowest + rounding
 
-    return nominate
+    return propose
 
 
 @compiled

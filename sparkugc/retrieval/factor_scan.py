@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sparkugc.engine.blocks import Array, Arrays
+from sparkugc.engine.blocks import Array, Arrays, Block
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.devices import choose_device, uses_gpu
+from sparkugc.engine.sparse import look_up
 from sparkugc.retrieval.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
-from sparkugc.retrieval.candidates import from_device, from_index, offer_nominees
+from sparkugc.retrieval.candidates import from_device, from_index, offer_candidates
 from sparkugc.retrieval.index import Index
 from sparkugc.retrieval.lists import Lists, least_score, least_scores, of_length, offer, score_key
 from sparkugc.retrieval.reasons import most_alike
@@ -46,16 +47,24 @@ class Rounded(NamedTuple):
 
 @dataclass(frozen=True)
 class FactorScorer(Scorer):
+    width: int
     device: str = "cpu"
+
+    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+        blank = {"consumer_vector": np.zeros(self.width, np.float32), "has_consumer_vector": True}
+        found = look_up(inbox, "user_vectors", "user", audience.users["user"], **blank)
+        return audience.with_users(
+            vector=found["consumer_vector"], scored=found["known"] & found["has_consumer_vector"]
+        )
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
         queries, rows, items = audience.users["vector"], audience.personal, block.items
         top_n = lists.heaps.shape[1]
         if "index" in block.extra:
-            index = Index.from_block(block.extra["index"])
-            rows = offer_nominees(lists, rows, queries, items, from_index(index, items), index.share_of(top_n))
+            index = Index.from_arrays(block.extra["index"])
+            rows = offer_candidates(lists, rows, queries, items, from_index(index, items), index.share_of(top_n))
         elif uses_gpu(self.device):
-            rows = offer_nominees(lists, rows, queries, items, from_device(choose_device(self.device), items), top_n)
+            rows = offer_candidates(lists, rows, queries, items, from_device(choose_device(self.device), items), top_n)
         elif top_n >= SAMPLE_STRIDE and len(items["item"]) >= top_n * SAMPLE_STRIDE and not lists.cap:
             rows = self._scan_above_guesses(lists, rows, queries, items)
         self._scan(lists, rows, queries, items)
@@ -127,7 +136,7 @@ def _scan(
     tiles: Tiles, centre_scores: Array, keys: Array, small_keys: Rounded, biases: Array, items: Array, creators: Array,
 ) -> None:  # fmt: skip
     floors, small_biases = np.empty(len(rows), np.int16), np.full(len(keys), LOWEST, np.int16)
-    active, nominees = (
+    active, candidates = (
         np.empty(TILE_USERS + GROUP_USERS, np.int64),
         np.empty((TILE_USERS + GROUP_USERS) * TILE_ITEMS, np.int64),
     )
@@ -156,8 +165,8 @@ def _scan(
             for user in active[:count]:
                 floors[user] = min(max(np.floor((least[user] - margin - top_bias) * scale), LOWEST), HIGHEST)
             active[count : count + GROUP_USERS] = active[0]
-            found = _nominate(
-                nominees,
+            found = _propose(
+                candidates,
                 active,
                 count,
                 first,
@@ -168,8 +177,8 @@ def _scan(
                 small_keys.values,
                 small_biases,
             )
-            for nominee in nominees[:found]:
-                user, item = nominee >> 32, nominee & 0xFFFFFFFF
+            for candidate in candidates[:found]:
+                user, item = candidate >> 32, candidate & 0xFFFFFFFF
                 score = dot(queries, user, keys, item) + biases[item]
                 if item < last and score >= least[user]:
                     offer(lists, rows[user], score_key(score, items[item]), items[item], creators[item])
@@ -177,8 +186,8 @@ def _scan(
 
 
 @compiled_leaf
-def _nominate(
-    nominees: Array, users: Array, count: int, first: int, last: int,
+def _propose(
+    candidates: Array, users: Array, count: int, first: int, last: int,
     queries: Array, starts: Array, floors: Array, keys: Array, biases: Array,
 ) -> int:  # fmt: skip
     """List the pairs of a user and an item whose rounded score reaches the user's floor."""
@@ -190,7 +199,7 @@ def _nominate(
                 for offset in range(min(GROUP_USERS, count - place)):
                     mask = np.int64(masks[offset])
                     while mask:
-                        nominees[found] = users[place + offset] << 32 | (item + trailing_zeros(mask))
+                        candidates[found] = users[place + offset] << 32 | (item + trailing_zeros(mask))
                         found += 1
                         mask &= mask - 1
     return found

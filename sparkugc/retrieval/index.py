@@ -16,7 +16,7 @@ DEVIATIONS = (2, 3, 4.5, 7)
 LISTS_IN_A_HEAD = 10
 # One block may hold this many times its even share of a list.
 UNEVEN = 1.5
-# The index holds bytes, so it nominates a few more than a list needs, which are then scored in full.
+# The index holds bytes, so it proposes a few more than a list needs, which are then scored in full.
 SPARE = 1.25
 # Below this an index is no faster than the exact scan.
 FEWEST_ITEMS = 1000
@@ -58,7 +58,7 @@ class Index:
         return cls(cells, items["item"], bias_weight, blocks)
 
     @classmethod
-    def from_block(cls, block: Block) -> "Index":
+    def from_arrays(cls, block: Arrays) -> "Index":
         import faiss
 
         return cls(
@@ -85,8 +85,7 @@ class Index:
 
 
 def index_block(trial: Trial, block: int, rows: Arrays) -> Iterator[Block]:
-    """The block of items, its index, and for each measured user the block's best scores with which were found."""
-    yield Block(block, "items", block, rows)
+    """The index of a block of items, and for each measured user the block's best scores with which were found."""
     candidates = np.flatnonzero(rows["shown"] & rows["scored"])
     columns = {name: rows[name] for name in ("item", "vector", "bias")}
     items = select_rows(columns, candidates[np.argsort(rows["item"][candidates])])
@@ -103,8 +102,8 @@ def index_block(trial: Trial, block: int, rows: Arrays) -> Iterator[Block]:
         history = np.bincount(trial.consumed_row, np.isin(trial.consumed_item, index.items), len(best)).astype(int)
         ends = np.ceil(SPARE * (index.share_of(trial.top_n) + history)).astype(int)
         while True:
-            nominees = np.append(head, -1)[index.search(trial.queries, index.share_of(trial.top_n) + history.max())]
-            found = np.array([np.isin(own, each[:end]) for own, each, end in zip(best, nominees, ends, strict=True)])
+            proposed = np.append(head, -1)[index.search(trial.queries, index.share_of(trial.top_n) + history.max())]
+            found = np.array([np.isin(own, each[:end]) for own, each, end in zip(best, proposed, ends, strict=True)])
             if found[is_wanted].sum() >= WANTED_RECALL * is_wanted.sum() or index.cells.nprobe >= index.cells.nlist:
                 break
             index.cells.nprobe = ceil(WIDENING * index.cells.nprobe)
@@ -118,7 +117,7 @@ def measure_recall(top_n: int, part: int, inbox: Iterable[Block]) -> Iterator[Bl
     best = np.argsort(-tried["scores"], axis=0, kind="stable")[:top_n]
     found, scores = (np.take_along_axis(tried[name], best, axis=0) for name in ("found", "scores"))
     counted = found[np.isfinite(scores)]
-    yield message("recall", float(counted.mean()) if len(counted) else 1.0, to=0)
+    yield message("recall", float(counted.mean()) if len(counted) else 1.0)
 
 
 def _head(queries: Array, items: Arrays, wanted: Array, fewest: int) -> Array:

@@ -1,4 +1,4 @@
-"""The lists that one task fills, while blocks of items stream past its users."""
+"""The lists that one task fills, as it goes through blocks of items."""
 
 from typing import NamedTuple
 
@@ -34,13 +34,23 @@ def of_length(lists: Lists, length: int) -> Lists:
     return lists._replace(heaps=np.full((users, length), EMPTY), creators=creators)
 
 
+def impersonal_lists(count: int, length: int, cap: int) -> Lists:
+    """Under no rule but the cap."""
+    starts, none, nobody = (
+        np.zeros(count + 1, np.int64),
+        np.empty(0, np.int32),
+        np.full(count, NO_CREATOR - 1, np.int32),
+    )
+    return of_length(Lists(none, nobody, starts, none, starts, none, cap, none), length)
+
+
 def finished_lists(lists: Lists) -> Arrays:
     keys = np.sort(lists.heaps, axis=1)[:, ::-1]
     row, place = np.nonzero(keys != EMPTY)
     keys = keys[row, place]
     items, scores = items_and_scores(keys)
     return {
-        "user": lists.users[row],
+        "row": row,
         "rank": (place + 1).astype(np.int32),
         "item": items,
         "score": scores,
@@ -107,6 +117,14 @@ def _admit_under_cap(keys: Array, creators: Array, cap: int, key: int, creator: 
         least = np.argmin(keys)
         keys[0], keys[least] = keys[least], keys[0]
         creators[0], creators[least] = creators[least], creators[0]
+
+
+@compiled
+def offer_each(lists: Lists, rows: Array, items: Array, creators: Array, scores: Array) -> None:
+    for entry in range(len(rows)):
+        key = score_key(scores[entry], items[entry])
+        if key > lists.heaps[rows[entry], 0]:
+            offer(lists, rows[entry], key, items[entry], creators[entry])
 
 
 def offer_ranking(lists: Lists, rows: Array, items: Arrays, scores: Array, is_fallback: bool) -> None:

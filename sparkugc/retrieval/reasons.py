@@ -35,8 +35,8 @@ def most_alike(
     favoured = np.where(by_creator & (creators[slots] != NO_CREATOR), creators[slots], NO_CREATOR - 1)
     for block in catalogue:
         _compare(
-            reasons, best, starts, slots, vectors, favoured, audience.history_starts,
-            find_unsorted(block.items["item"], audience.history["item"]),
+            reasons, best, starts, slots, vectors, favoured, audience.history.starts,
+            find_unsorted(block.items["item"], audience.history.columns["item"]),
             block.items["item"], unit_length(vectors_of(block)), block.items["creator"],
         )  # fmt: skip
     return reasons

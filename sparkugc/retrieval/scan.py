@@ -1,65 +1,99 @@
-"""One ranking task: its users stay, and the catalogue streams past them a block at a time."""
+"""One ranking task: its partition's users stay, and it reads the shared catalogue a block at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from sparkugc.engine.blocks import STREAMED, Array, Arrays, Block, joined, of_kind, select_rows
-from sparkugc.engine.sparse import expand, find, pair_order, row_starts
-from sparkugc.engine.spool import spooled
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.engine.ids import take
+from sparkugc.engine.sparse import Ragged, find, row_starts
 from sparkugc.retrieval.lists import Lists, finished_lists, of_length, offer_ranking
 
 NO_REASON = -1
-
+# What bounds a task's memory: the places in the lists and among the candidates of one batch of users.
+PLACES_PER_BATCH, USERS_PER_BATCH = 2**25, 2**16
+# What a task needs of the log for its audience.
+AUDIENCE_KINDS = ("targets", "pairs", "hidden", "works")
 # From rows of the audience and places in a block of items to a new float32 matrix of scores.
 type DenseScores = Callable[[Array, Array | slice], Array]
 
 
 @dataclass(frozen=True)
 class Audience:
-    """A task's users in order, with the model's columns for each, and their histories."""
+    """Users in the order of their ids, with the model's columns for each."""
 
     users: Arrays
-    history_starts: Array
-    history: Arrays  # item, events (0: hidden, and no evidence of taste), and the scorer's own columns
-    extra: dict[str, Arrays]  # any other tables about these users, by kind
+    # For each user: their `history` by item, in which `events` is 0 for a hidden item; the creators whom they have
+    # `blocked`; their `works`; and what the scorer adds.
+    rows: Mapping[str, Ragged]
+
+    @classmethod
+    def of(cls, log: IndexedLog, partition: int, inbox: list[Block]) -> "Audience":
+        """The targets, or without that block all of the partition's users, under no rules."""
+        first, size = log.users.first(partition), log.users.size(partition)
+        users = {"user": log.users.indices(partition), "smoothing": np.full(size, np.nan)}
+        blocked = Ragged(np.zeros(size + 1, np.int64), {"creator": np.empty(0, np.int32)})
+        for targets in of_kind(inbox, "targets"):
+            users = {name: targets[name] for name in ("user", "user_id", "smoothing")}
+            blocked = Ragged(targets["blocked_starts"], {"creator": targets["blocked"]})
+        history, hidden, works = (Ragged.of(one(inbox, kind).arrays) for kind in ("pairs", "hidden", "works"))
+        if count := hidden.starts[-1]:
+            both = {
+                name: np.append(column, hidden.columns.get(name, np.zeros(count, column.dtype)))
+                for name, column in history.columns.items()
+            }
+            history = Ragged.sorted_from(np.append(history.rows, hidden.rows), size, both, "item")
+        if not np.array_equal(place := np.minimum(users["user"] - first, size), np.arange(size)):
+            history, works = history.take(place), works.take(place)
+        return cls(
+            users | {"scored": np.ones(len(place), bool)}, {"history": history, "blocked": blocked, "works": works}
+        )
 
     def __len__(self) -> int:
         return len(self.users["user"])
+
+    @property
+    def history(self) -> Ragged:
+        return self.rows["history"]
 
     @cached_property
     def personal(self) -> Array:
         """The rows of the users whom the model can score."""
         return np.flatnonzero(self.users["scored"])
 
-    def with_history(self, kept: Array) -> "Audience":
-        starts = row_starts(expand(self.history_starts)[kept], len(self))
-        return replace(self, history_starts=starts, history=select_rows(self.history, kept))
-
-    def with_users(self, columns: Arrays) -> "Audience":
+    def with_users(self, **columns: Array) -> "Audience":
         return replace(self, users=self.users | columns)
 
-    def only(self, chosen: Array) -> "Audience":
-        """The users whom this mask marks."""
-        starts = np.append(0, np.cumsum(np.diff(self.history_starts)[chosen]))
-        history = select_rows(self.history, chosen[expand(self.history_starts)])
-        return Audience(select_rows(self.users, chosen), starts, history, self.extra)
+    def with_rows(self, **rows: Ragged) -> "Audience":
+        return replace(self, rows={**self.rows, **rows})
 
-    def by_user(self, kind: str, column: str) -> tuple[Array, Arrays]:
-        """An extra table as compressed rows, each sorted by the column."""
-        none = np.empty(0, np.int32)
-        return _by_user(self.users["user"], self.extra.get(kind, {"user": none, column: none}), column)
+    def with_table(self, name: str, blocks: list[Block], by: str) -> "Audience":
+        """From blocks with any number of rows for each `user`."""
+        table = dict(joined(blocks))
+        order = np.argsort(self.users["user"], kind="stable")
+        row = np.append(order, -1)[find(self.users["user"][order], table.pop("user"))]
+        return self.with_rows(**{name: Ragged.sorted_from(row[row >= 0], len(self), select_rows(table, row >= 0), by)})
+
+    def take(self, rows: Array) -> "Audience":
+        return Audience(select_rows(self.users, rows), {name: each.take(rows) for name, each in self.rows.items()})
+
+    def batches(self, places_each: int) -> Iterator["Audience"]:
+        count = -(-len(self) // max(min(USERS_PER_BATCH, PLACES_PER_BATCH // places_each), 1))
+        return (
+            iter([self]) if count == 1 else map(self.take, np.array_split(np.arange(len(self)), count) if count else ())
+        )
 
 
 class ItemBlock(NamedTuple):
+    # In order: item, creator, shown, allowed, fallback, scored, their ids, and the scorer's own columns.
     items: Arrays
-    extra: dict[str, Block]  # the scorer's own blocks for these items, by kind
+    extra: Mapping[str, Arrays]  # the scorer's other tables for these items, by kind
 
     def only(self, chosen: Array) -> "ItemBlock":
         return ItemBlock(select_rows(self.items, chosen), self.extra)
@@ -69,13 +103,18 @@ type Catalogue = Iterable[ItemBlock]
 
 
 class Scorer(ABC):
-    # Whether `prepared` reads the catalogue.
-    reads_ahead: ClassVar[bool] = False
+    def places_for(self, top_n: int) -> int:
+        """How many items it holds for each user, where a finished row counts for four."""
+        return 4 * top_n
+
+    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+        """Add what the model has of each user."""
+        return audience
 
     def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple["Scorer", Audience]:
         """The scorer and the audience with which to fill these lists."""
-        learned = np.bincount(expand(audience.history_starts), audience.history["events"], len(audience))
-        return self, audience.with_users({"scored": audience.users["scored"] & (learned > 0)})
+        learned = audience.history.total(audience.history.columns["events"])
+        return self, audience.with_users(scored=audience.users["scored"] & (learned > 0))
 
     @abstractmethod
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
@@ -85,7 +124,7 @@ class Scorer(ABC):
     def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
         """Any score of the block, for exact AUC. A score does not depend on which others are asked for."""
 
-    def sources(self, rows: Array, items: Array) -> Array:
+    def sources(self, starts: Array, items: Array) -> Array:
         """For each listed item, the place of its source among the ranker's, from 1."""
         return np.ones(len(items), np.int32)
 
@@ -116,27 +155,26 @@ class Order:
     explain: bool = False
 
 
-def rank_users(scorer: Scorer, order: Order, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    for audience, catalogue in meet(inbox, scorer.reads_ahead or order.explain):
-        lists = new_lists(audience, order)
-        scorer, audience = scorer.prepared(lists, audience, catalogue)
-        for block in catalogue:
-            fill_lists(scorer, lists, audience, block)
-        listed = finished_lists(lists)
-        rows = np.searchsorted(lists.users, listed["user"])
-        listed["source"] *= scorer.sources(rows, listed["item"])
-        if order.explain:
-            citable = audience.with_history(audience.history["citable"])
-            reasons = scorer.reasons(citable, row_starts(rows, len(audience)), listed, catalogue)
-            listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
-        yield listed
+def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+    """Rows of row (in the audience), rank, item, score, source (0: the fallback), and if asked for, because_item."""
+    lists = new_lists(audience, order)
+    scorer, audience = scorer.prepared(lists, audience, catalogue)
+    for block in catalogue:
+        fill_lists(scorer, lists, audience, block)
+    listed = finished_lists(lists)
+    starts = row_starts(listed["row"], len(audience))
+    listed["source"] *= scorer.sources(starts, listed["item"])
+    if order.explain:
+        reasons = scorer.reasons(_citable(audience, catalogue), starts, listed, catalogue)
+        listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
+    return listed
 
 
 def new_lists(audience: Audience, order: Order) -> Lists:
-    blocked_starts, blocked = audience.by_user("blocked", "creator")
+    history, blocked = audience.history, audience.rows["blocked"]
     empty = Lists(
-        np.empty(0), audience.users["user"], audience.history_starts, audience.history["item"],
-        blocked_starts, blocked["creator"], order.cap, np.empty(0),
+        np.empty(0), audience.users["user"], history.starts, history.columns["item"],
+        blocked.starts, blocked.columns["creator"], order.cap, np.empty(0),
     )  # fmt: skip
     return of_length(empty, order.top_n)
 
@@ -153,32 +191,23 @@ def fill_lists(scorer: Scorer, lists: Lists, audience: Audience, block: ItemBloc
             offer_ranking(lists, rows, rest, rest["fallback"], True)
 
 
-def meet(inbox: Iterable[Block], rereading: bool = True) -> Iterator[tuple[Audience, Catalogue]]:
-    """The task's users, with the blocks of items. Nothing if it lacks either."""
-    halves = groupby(inbox, key=lambda block: block.sender >= STREAMED)
-    is_streamed, blocks = next(halves)
-    own = [] if is_streamed else list(blocks)
-    if of_kind(own, "users") and (streamed := next(halves, None)):
-        with (spooled if rereading else nullcontext)(_item_blocks(streamed[1])) as catalogue:
-            yield _audience(own), catalogue
+def ids_of(items: Array, catalogue: Catalogue, names: Sequence[str]) -> Arrays:
+    """These columns of ids for each item. They are null for -1."""
+    place, pieces, count = np.full(len(items), -1, np.int32), [], 0
+    for block in catalogue:
+        here = find(block.items["item"], items)
+        used = np.zeros(len(block.items["item"]) + 1, bool)
+        used[here] = True
+        np.copyto(place, (np.cumsum(used, dtype=np.int32) + np.int32(count - 1))[here], where=here >= 0)
+        pieces.append(select_rows({name: block.items[name] for name in names}, used[:-1]))
+        count += int(used[:-1].sum())
+    return {name: take(pa.concat_arrays([piece[name] for piece in pieces]), place) for name in names}
 
 
-def _audience(own: list[Block]) -> Audience:
-    tables = {kind: joined(of_kind(own, kind)) for kind in {block.kind for block in own}}
-    users = tables.pop("users")
-    users = select_rows(users, np.argsort(users["user"]))
-    return Audience(users, *_by_user(users["user"], tables.pop("history"), "item"), tables)
-
-
-def _by_user(users: Array, table: Arrays, column: str) -> tuple[Array, Arrays]:
-    row = find(users, table["user"])
-    kept = np.flatnonzero((row >= 0) & (table[column] >= 0))
-    kept = kept[pair_order(row[kept], table[column][kept])]
-    return row_starts(row[kept], len(users)), {name: array[kept] for name, array in table.items() if name != "user"}
-
-
-def _item_blocks(blocks: Iterable[Block]) -> Iterator[ItemBlock]:
-    for _, together in groupby(blocks, key=lambda block: block.sender):
-        by_kind = {block.kind: block for block in together}
-        if items := by_kind.pop("items", None):
-            yield ItemBlock(items.arrays, by_kind)
+def _citable(audience: Audience, catalogue: Catalogue) -> Audience:
+    history, blocked = audience.history, audience.rows["blocked"]
+    allowed = np.zeros(history.starts[-1], bool)
+    for block in catalogue:
+        allowed |= np.append(block.items["allowed"], False)[find(block.items["item"], history.columns["item"])]
+    keys = (each.rows.astype(np.int64) * 2**32 + each.columns["creator"] for each in (blocked, history))
+    return audience.with_rows(history=history.where(allowed & (history.columns["events"] > 0) & (find(*keys) < 0)))

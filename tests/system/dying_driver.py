@@ -18,11 +18,11 @@ def die():
 
 
 def counted(action):
-    def act(self, *arguments):
+    def act(self, *arguments, **named):
         print("change:", *(name for name in arguments if isinstance(name, str)), flush=True)
         if next(steps) == step:
             threading.Timer(delay, die).start() if delay else die()
-        return action(self, *arguments)
+        return action(self, *arguments, **named)
 
     return act
 

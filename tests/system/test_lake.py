@@ -188,7 +188,7 @@ def test_each_format_and_place_takes_nights_a_failure_a_rollback_and_retention(
     assert capsys.readouterr().out.split()[-1] == "5,6,3"
 
     output = open_output(spark, load_settings(conf))
-    folders = {output.storage.root, *([output.shelf.catalog.location()] if database else [])}
+    folders = {output.storage.root, *([output.table_writer.catalog.location()] if database else [])}
     files = spark.read.options(recursiveFileLookup=True, pathGlobFilter="*.parquet").schema("user_id long")
     stored = files.parquet(*(folder.replace("{", r"\{").replace("}", r"\}") for folder in folders))
     assert {row.user_id for row in stored.where("user_id IN (7, 8)").collect()} == {8}

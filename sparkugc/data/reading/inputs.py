@@ -71,6 +71,8 @@ def reading_settings(settings: Settings) -> dict[str, str]:
         # Otherwise the surplus fields of a row would go unseen.
         "spark.sql.csv.parser.columnPruning.enabled": "false",
         "spark.sql.sources.partitionColumnTypeInference.enabled": "false",
+        # By default there is a task for each slot, and each would send its own copy of the ids that they share.
+        "spark.sql.files.minPartitionNum": "4",
         # Otherwise Spark would start a task for each file, only to look it up.
         "spark.sql.sources.parallelPartitionDiscovery.parallelism": "32",
     }

@@ -1,20 +1,20 @@
-"""The first pass of the blend: each source's best items for each user."""
+"""Each source's best items of the pool for each user. Items are numbered by their place in the pool."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sparkugc.engine.blocks import NO_CREATOR, Array, select_rows
+from sparkugc.engine.blocks import NO_CREATOR, Array
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.heaps import EMPTY, LAST_INDEX
-from sparkugc.engine.sparse import expand, find, row_starts
-from sparkugc.models.blend.signals import ITEM_SIGNALS, SOURCES, USER_SIGNALS
+from sparkugc.engine.sparse import Ragged, find, row_starts
+from sparkugc.models.blend.signals import ITEM_SIGNALS, SOURCES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.lists import Lists, items_and_scores, of_length, offer, offer_ranking, score_key
-from sparkugc.retrieval.scan import Audience, ItemBlock, Scorer
+from sparkugc.retrieval.scan import Audience, ItemBlock
 from sparkugc.retrieval.tiles import unit_length
 
 # How many items each source proposes: with times, and without.
@@ -25,10 +25,10 @@ PROPOSED = {
     "trending": (120, 10),
     "trending_alike": (160, 0),
 }
-# What a cosine of 1 between a user's and an item's taste is worth, as a logarithm of the decayed count.
+# What a cosine of 1 between a user's and an item's embedding is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
-# Under approximate retrieval, trending items of like taste come from this many of a block's.
-MOST_TRENDING = 50_000
+# With times, the sources that score every item for every user go through this many of the most trending.
+MOST_SCANNED = int(os.environ.get("X_SCAN", 2**15))
 NOT_PROPOSED = 255
 
 
@@ -44,7 +44,7 @@ class Candidates(NamedTuple):
     """Compressed rows, one for each user."""
 
     starts: Array
-    items: Array
+    places: Array
     ranks: Array  # (candidates, sources): from 0, up to NOT_PROPOSED
     naive_bayes: Array  # how far each one's score is above that of the source's last
     best_factor_score: Array  # of each user
@@ -52,83 +52,69 @@ class Candidates(NamedTuple):
 
 @dataclass(frozen=True)
 class Sources:
+    factors: FactorScorer
     naive_bayes: NaiveBayesScorer
     has_times: bool
-    factors: Scorer = field(default_factory=FactorScorer)
 
     def sizes(self, top_n: int = 0) -> list[int]:
-        """ABCPRec scores every item, so by itself it can fill a list. With times, its items may all be stale."""
+        """One source that scores every item proposes enough to fill a list by itself."""
         sizes = {name: counts[not self.has_times] for name, counts in PROPOSED.items()}
-        for name in ("abcprec", "trending")[: 1 + self.has_times]:
-            sizes[name] = max(sizes[name], top_n)
+        filling = "trending" if self.has_times else "abcprec"
+        sizes[filling] = max(sizes[filling], top_n)
         return [sizes[name] for name in SOURCES]
 
-    def described(self, audience: Audience) -> Audience:
-        """With each user's signals. Whoever has neither consumed nor created gets the fallback."""
-        told = audience.extra["user_signals"]
-        order = np.argsort(told["user"])
-        places = find(told["user"][order], audience.users["user"])
-        columns = {name: np.zeros((len(audience), *array.shape[1:]), array.dtype) for name, array in told.items()}
-        for name, array in told.items():
-            columns[name][places >= 0] = array[order[places[places >= 0]]]
-        for name in ("coverage", "role_similarity"):
-            columns["signals"][:, USER_SIGNALS.index(name)] = audience.users[name]
-        return audience.with_users(
-            {"scored": columns["known"], "taste": columns["taste"], "signals": columns["signals"]}
-        )
-
-    def with_signals(self, block: ItemBlock) -> ItemBlock:
-        told = block.extra["item_signals"]
-        signals = select_rows(told.arrays, np.searchsorted(told["item"], block.items["item"]))
-        return ItemBlock(block.items | signals, block.extra)
-
-    def eligible(self, block: ItemBlock) -> ItemBlock:
-        block = self.with_signals(block)
-        return block.only(block.items["shown"] & block.items["exists"])
-
-    def propose(self, lists: Lists, audience: Audience, follows: Ties, catalogue: Iterable[ItemBlock]) -> Candidates:
-        sizes = self.sizes(lists.heaps.shape[1])
+    def propose(self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock) -> Candidates:
+        """From the block's items, under the rules of the lists."""
+        sizes, rows, items = self.sizes(lists.heaps.shape[1]), audience.personal, block.items
         heaps = dict(zip(SOURCES, (of_length(lists, size) for size in sizes), strict=True))
-        rows = audience.personal
-        by_taste = audience.with_users({"vector": LIKENESS_WEIGHT * unit_length(audience.users["taste"])})
-        for block in map(self.eligible, catalogue):
-            items = block.items
-            if not len(items["item"]) or not len(rows):
-                continue
-            self.factors.offer(heaps["abcprec"], audience, block)
+        if len(items["item"]) and len(rows):
+            scanned = _most_trending(block, max(MOST_SCANNED, max(sizes))) if self.has_times else block
+            self.factors.offer(heaps["abcprec"], audience, scanned)
             self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
             _offer_followed(heaps["creator"], rows, follows, block)
-            offer_ranking(heaps["trending"], rows, items, items["appeal"], False)
+            offer_ranking(heaps["trending"], rows, items, items["log_trend"], False)
             if self.has_times:
-                alike = {"vector": unit_length(items["taste"]), "bias": items["appeal"]}
-                searched = ItemBlock(items | alike, {})
-                if "index" in block.extra and len(items["item"]) > MOST_TRENDING:
-                    searched = searched.only(
-                        items["appeal"] >= np.partition(items["appeal"], -MOST_TRENDING)[-MOST_TRENDING]
-                    )
-                self.factors.offer(heaps["trending_alike"], by_taste, searched)
+                alike = ItemBlock(
+                    scanned.items
+                    | {"vector": unit_length(scanned.items["embedding"]), "bias": scanned.items["log_trend"]},
+                    {},
+                )
+                queries = LIKENESS_WEIGHT * unit_length(audience.users["embedding"])
+                self.factors.offer(heaps["trending_alike"], audience.with_users(vector=queries), alike)
+
         keys = [np.sort(heap.heaps, axis=1)[:, ::-1] for heap in heaps.values()]
-        scores = [np.where(each != EMPTY, items_and_scores(each)[1], np.inf) for each in keys[:2]]
-        above_last = np.zeros((len(audience), sum(sizes)), np.float32)
+        best, counted = (
+            np.where(each != EMPTY, items_and_scores(each)[1], np.inf) for each in (keys[0][:, :1], keys[1])
+        )
         with np.errstate(invalid="ignore"):
-            above_last[:, sizes[0] : sizes[0] + sizes[1]] = scores[1] - scores[1].min(axis=1, keepdims=True)
-        rank = np.concatenate([np.minimum(np.arange(size), NOT_PROPOSED - 1) for size in sizes])
-        source = np.repeat(np.arange(len(sizes)), sizes)
-        return Candidates(*_merge(np.concatenate(keys, axis=1), source, rank, above_last, len(sizes)), scores[0][:, 0])
+            above_last = counted - counted.min(axis=1, keepdims=True)
+        merged = _merge(
+            np.concatenate(keys, axis=1),
+            np.append(0, np.cumsum(sizes)),
+            above_last,
+            int(items["item"].max(initial=0)) + 1,
+        )
+        return Candidates(*merged, best[:, 0])
 
 
-def followed(audience: Audience) -> Ties:
+def followed(pairs: Ragged) -> Ties:
     """How many of each creator's items each user has consumed."""
-    counted = (audience.history["events"] > 0) & (audience.history["creator"] != NO_CREATOR)
-    rows = expand(audience.history_starts)[counted].astype(np.int64)
-    ties, counts = np.unique(rows << 32 | audience.history["creator"][counted], return_counts=True)
-    return Ties(row_starts(ties >> 32, len(audience)), ties.astype(np.int32), counts)
+    counted = pairs.columns["creator"] != NO_CREATOR
+    ties, counts = np.unique(
+        pairs.rows[counted].astype(np.int64) << 32 | pairs.columns["creator"][counted], return_counts=True
+    )
+    return Ties(row_starts(ties >> 32, len(pairs.starts) - 1), ties.astype(np.int32), counts.astype(np.int32))
+
+
+def _most_trending(block: ItemBlock, count: int) -> ItemBlock:
+    trend = block.items["log_trend"]
+    return block.only(trend >= np.partition(trend, -count)[-count]) if len(trend) > count else block
 
 
 def _offer_followed(lists: Lists, rows: Array, follows: Ties, block: ItemBlock) -> None:
     """By the share of the creator's work that the user knows, times the item's decayed count."""
     items = block.items
-    score = items["appeal"] - items["signals"][:, ITEM_SIGNALS.index("creator_works")]
+    score = items["log_trend"] - items["signals"][:, ITEM_SIGNALS.index("creator_works")]
     order = np.lexsort((items["item"], -score, items["creator"]))
     creators, firsts = np.unique(items["creator"][order], return_index=True)
     by_place = follows._replace(others=find(creators, follows.others))
@@ -141,7 +127,7 @@ def _scan_followed(
 ) -> None:
     for row in rows:
         for tie in range(follows.starts[row], follows.starts[row + 1]):
-            creator, strength = follows.others[tie], np.log(follows.counts[tie])
+            creator, strength = follows.others[tie], np.log(np.float64(follows.counts[tie]))
             for place in range(starts[creator], starts[creator + 1] if creator >= 0 else 0):
                 key = score_key(strength + scores[place], items[place])
                 if key <= lists.heaps[row, 0]:
@@ -150,24 +136,24 @@ def _scan_followed(
 
 
 @compiled
-def _merge(keys: Array, source: Array, rank: Array, values: Array, sources: int) -> tuple[Array, Array, Array, Array]:
-    starts, items = np.zeros(len(keys) + 1, np.int64), np.empty(keys.size, np.int32)
-    ranks, summed = np.full((keys.size, sources), NOT_PROPOSED, np.uint8), np.zeros(keys.size, np.float32)
-    slots = np.full(4 * keys.shape[1], -1)
-    end = 0
+def _merge(keys: Array, source_starts: Array, naive_bayes: Array, pool_size: int) -> tuple[Array, Array, Array, Array]:
+    """`keys` has each source's list in order, side by side."""
+    sources = len(source_starts) - 1
+    starts, places = np.zeros(len(keys) + 1, np.int64), np.empty(keys.size, np.int32)
+    ranks, scores = np.full((keys.size, sources), NOT_PROPOSED, np.uint8), np.zeros(keys.size, np.float32)
+    # An entry from before this row counts as none.
+    entry_of, end = np.full(pool_size, -1, np.int32), 0
     for row in range(len(keys)):
-        for column in range(keys.shape[1]):
-            if keys[row, column] == EMPTY:
-                continue
-            # A hash table in which any entry from before this row counts as free.
-            item = LAST_INDEX - (keys[row, column] & LAST_INDEX)
-            slot = item * 2654435761 % len(slots)
-            while slots[slot] >= starts[row] and items[slots[slot]] != item:
-                slot = (slot + 1) % len(slots)
-            if slots[slot] < starts[row]:
-                slots[slot], items[end] = end, item
-                end += 1
-            ranks[slots[slot], source[column]] = rank[column]
-            summed[slots[slot]] += values[row, column]
+        for source in range(sources):
+            for rank, key in enumerate(keys[row, source_starts[source] : source_starts[source + 1]]):
+                if key == EMPTY:
+                    break
+                place = LAST_INDEX - (key & LAST_INDEX)
+                if entry_of[place] < starts[row]:
+                    entry_of[place], places[end] = end, place
+                    end += 1
+                ranks[entry_of[place], source] = min(rank, NOT_PROPOSED - 1)
+                if source == 1:
+                    scores[entry_of[place]] = naive_bayes[row, rank]
         starts[row + 1] = end
-    return starts, items[:end], ranks[:end], summed[:end]
+    return starts, places[:end], ranks[:end], scores[:end]

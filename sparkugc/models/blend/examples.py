@@ -1,73 +1,63 @@
-"""What the blend learns from: shortlists drawn up at an earlier moment, and what their users consumed next."""
+"""What the reranker learns from: the candidates of an earlier moment, and what their users consumed next."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from sparkugc.data.log import IndexedLog
 from sparkugc.engine.blocks import Block
-from sparkugc.engine.memory_exchange import Exchange
-from sparkugc.engine.sparse import expand, find
+from sparkugc.engine.engine import Shared
+from sparkugc.engine.hashing import hash_fraction
+from sparkugc.engine.sparse import Ragged, find
 from sparkugc.models.blend.candidates import Sources
-from sparkugc.models.blend.graph import Graph, sweep
-from sparkugc.models.blend.pairs import Shortlists
+from sparkugc.models.blend.proposals import Proposals, is_eligible, load_pool, with_user_model
+from sparkugc.models.blend.replay import Snapshot
 from sparkugc.models.blend.signals import SIGNALS
-from sparkugc.retrieval.layout import Layout
-from sparkugc.retrieval.scan import Order, meet, new_lists
+from sparkugc.retrieval.scan import Audience, Order
 
 
-@dataclass(frozen=True)
-class Lesson:
-    """The labels are the pairs of the day that began `now` days before the cut, for this share of the users."""
+def draw_examples(
+    sources: Sources, snapshots: Sequence[Snapshot], seed: int, shared_pool: Shared,
+    log: IndexedLog, partition: int, inbox: list[Block],
+) -> Iterator[Block]:  # fmt: skip
+    """One list for each sampled user who consumed something on a snapshot's day."""
+    everyone = with_user_model(Audience.of(log, partition, inbox), inbox, sources.factors.width)
+    fraction = hash_fraction("examples", seed, everyone.users["user"])
+    everyone = everyone.with_users(fraction=fraction)
+    for moment, snapshot in enumerate(snapshots):
+        has_labels = everyone.history.total(_is_label(everyone, snapshot.now)) > 0
+        if not len(rows := np.flatnonzero(has_labels & (fraction < snapshot.share))):
+            continue
+        sampled, pool = everyone.take(rows), load_pool(shared_pool, moment)
+        history, labels = sampled.history, sampled.history.where(_is_label(sampled, snapshot.now))
+        audience = sampled.with_rows(
+            history=history.where((history.columns["age"] > snapshot.now) | (history.columns["events"] == 0))
+        )
+        proposals = Proposals.made(sources, Order(1), audience, pool, log, snapshot.now)
+        signals = np.empty((len(proposals.candidates.places), len(SIGNALS)), np.float16)
+        for entries, described in proposals.signals():
+            signals[entries] = described
 
-    now: float
-    share: float
-
-
-def gather_examples[Blocks](
-    graph: Graph, layout: Layout, sources: Sources, lessons: list[Lesson], exchange: Exchange[Blocks],
-    indexed: Blocks, own: list[Blocks], streamed: list[Blocks],
-) -> list[Blocks]:  # fmt: skip
-    examples = []
-    for number, lesson in enumerate(lessons):
-        users, items = sweep(graph, layout, exchange, indexed, lesson.now)
-        of_users, of_items = exchange.only(users, "user_signals"), exchange.only(items, "item_signals")
-        step = partial(draw_examples, sources, lesson, number * graph.parts)
-        examples.append(exchange.keep(exchange.run(step, *own, of_users, streamed=[*streamed, of_items])))
-        exchange.release(users)
-        exchange.release(items)
-    return examples
-
-
-def draw_examples(sources: Sources, lesson: Lesson, sender: int, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
-    """The users have a `lot` from 0 to 1, and their histories the `age` of each pair."""
-    for everyone, catalogue in meet(inbox):
-        history, rows = everyone.history, expand(everyone.history_starts)
-        is_past = (history["age"] > lesson.now) | (history["events"] == 0)
-        is_label = ~is_past & (history["age"] > lesson.now - 1) & (history["creator"] != everyone.users["user"][rows])
-        chosen = (np.bincount(rows[is_label], minlength=len(everyone)) > 0) & (everyone.users["lot"] < lesson.share)
-        if not chosen.any():
-            return
-        audience, labels = (everyone.with_history(kept).only(chosen) for kept in (is_past, is_label))
-        shortlists = Shortlists.drawn_up(sources, new_lists(audience, Order(1)), audience, catalogue)
-        candidates, label_rows = shortlists.candidates, expand(labels.history_starts)
-
-        signals = np.zeros((len(candidates.items), len(SIGNALS)), np.float16)
-        could_be_shown, shown_items = np.zeros(len(label_rows), bool), 0
-        for block in map(sources.eligible, catalogue):
-            could_be_shown |= np.isin(labels.history["item"], block.items["item"])
-            shown_items += len(block.items["item"])
-            for found in shortlists.describe(block, shortlists.audience.personal):
-                signals[found.entries] = found.signals
-        label_keys = label_rows.astype(np.int64) << 32 | labels.history["item"]
-        label = find(label_keys, expand(candidates.starts).astype(np.int64) << 32 | candidates.items)
-        arrays = {
-            "lot": audience.users["lot"],
-            "length": np.diff(candidates.starts),
-            "relevant": np.bincount(label_rows[could_be_shown], minlength=len(audience)),
-            "eligible": shown_items - np.diff(audience.history_starts),
-            "label": np.where(label >= 0, labels.history["weight"][label], 0).astype(np.float32),
-            "signals": signals,
+        candidates, eligible = Ragged(proposals.candidates.starts, {"signals": signals}), is_eligible(pool.items)
+        keys = candidates.rows.astype(np.int64) << 32 | pool.items["item"][proposals.candidates.places]
+        found = find(labels.rows.astype(np.int64) << 32 | labels.columns["item"], keys)
+        candidates = candidates.with_columns(label=np.append(labels.columns["weight"], np.float32(0))[found])
+        lists = {
+            "fraction": audience.users["fraction"],
+            "has_candidates": candidates.lengths > 0,
+            "relevant": labels.total(
+                np.append(eligible, False)[find(pool.items["item"], labels.columns["item"])]
+            ).astype(np.int32),
+            "eligible": eligible.sum() - audience.history.lengths,
         }
-        yield Block(0, "examples", sender + part, arrays)
+        # A list without a label among its candidates teaches nothing, and scores 0 under any reranker.
+        candidates = candidates.where((candidates.total(candidates.columns["label"]) > 0)[candidates.rows])
+        yield Block(
+            0, f"examples/{snapshot.now:012.4f}", partition, lists | {"length": candidates.lengths} | candidates.columns
+        )
+
+
+def _is_label(audience: Audience, now: float) -> np.ndarray:
+    history = audience.history.columns
+    is_own = history["creator"] == audience.users["user"][audience.history.rows]
+    return (history["events"] > 0) & (history["age"] <= now) & (history["age"] > now - 1) & ~is_own

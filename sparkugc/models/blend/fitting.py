@@ -1,30 +1,29 @@
-"""Fitting the blend's network to its examples, with a softmax over each shortlist."""
+"""Fitting the blend's reranker to its examples, with a softmax over each list of candidates."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from math import ceil
 
 import numpy as np
 import torch
 
-from sparkugc.engine.blocks import Array, Block, joined, message, of_kind
-from sparkugc.engine.sparse import expand
-from sparkugc.models.blend.reranker import HIDDEN_UNITS, Network, untaught
+from sparkugc.engine.blocks import Array, Block, joined, message
+from sparkugc.models.blend.reranker import HIDDEN_UNITS, Reranker, untrained
 from sparkugc.models.blend.signals import SIGNALS
 from sparkugc.models.factors.optimizers import Adam
 
 CUTOFF = 10
 VALIDATED_SHARE = 0.25
-# In shortlists that hold a label: what it takes to learn at all, and to learn a hidden layer.
+# In lists that hold a label: what it takes to learn at all, and to learn a hidden layer.
 FEWEST_LISTS, FEWEST_FOR_HIDDEN = 30, 500
 LISTS_IN_A_STEP = 64
 LINEAR_STEPS, LINEAR_RATE = 150, 0.05
-# The pull toward the untaught weights is worth this many lists, so it fades as they grow in number.
+# The pull toward the untrained weights is worth this many lists, so it fades as they grow in number.
 PRIOR_LISTS = 30
 HIDDEN_EPOCHS, HIDDEN_RATE, HIDDEN_DECAY = 7, 0.02, 0.6
-# A warm night shows its few lists to last night's network a few times, gently.
+# A warm night shows its few lists to last night's reranker a few times, gently.
 WARM_EPOCHS, WARM_RATE = 2, 0.002
-# A part replaces the blend if it wins on validation by this many standard errors.
+# A component model replaces the blend if it wins on validation by this many standard errors.
 CLEAR_LEAD = 2
 
 
@@ -35,16 +34,16 @@ class Examples:
     label: Array
     relevant: Array  # each list's labels, among its candidates or not
 
-    def ndcg(self, network: Network, lists: Array) -> Array:
+    def ndcg(self, reranker: Reranker, lists: Array) -> Array:
         gains = 1 / np.log2(np.arange(CUTOFF) + 2)
         found = np.zeros(len(lists))
-        for place, (hits, scores) in enumerate(self._scored(network, lists)):
+        for place, (hits, scores) in enumerate(self._scored(reranker, lists)):
             top = hits[np.argsort(-scores, kind="stable")[:CUTOFF]] > 0
             found[place] = top @ gains[: len(top)]
         return found / np.cumsum(gains)[np.minimum(self.relevant[lists], CUTOFF) - 1]
 
-    def loss(self, network: Network, lists: Array) -> float:
-        scored = ((hits, scores - scores.max()) for hits, scores in self._scored(network, lists))
+    def loss(self, reranker: Reranker, lists: Array) -> float:
+        scored = ((hits, scores - scores.max()) for hits, scores in self._scored(reranker, lists))
         return sum(np.log(np.exp(scores).sum()) - hits @ scores / hits.sum() for hits, scores in scored)
 
     def padded(self, lists: Array) -> tuple[Array, Array]:
@@ -53,47 +52,42 @@ class Examples:
         places = np.arange(lengths.max())
         return self.starts[lists, None] + np.minimum(places, lengths[:, None] - 1), places < lengths[:, None]
 
-    def _scored(self, network: Network, lists: Array) -> Iterator[tuple[Array, Array]]:
+    def _scored(self, reranker: Reranker, lists: Array) -> Iterator[tuple[Array, Array]]:
         for first, last in zip(self.starts[lists], self.starts[lists + 1], strict=True):
-            yield self.label[first:last], network.score(self.signals[first:last].astype(np.float32))
+            yield self.label[first:last], reranker.score(self.signals[first:last].astype(np.float32))
 
 
-def fit_network(
-    start: Network | None, has_times: bool, seed: int, part: int, inbox: Iterable[Block]
-) -> Iterator[Block]:
-    """Tells the driver the network, and how it and its parts did on lists that it had not learned from."""
-    blocks, network = of_kind(inbox, "examples"), start or untaught(has_times)
-    validation: dict[str, float] = {}
-    if blocks:
-        given = joined(blocks)
-        starts = np.append(0, np.cumsum(given["length"]))
-        examples = Examples(starts, given["signals"], given["label"], given["relevant"])
-        usable = (given["length"] > 0) & (given["relevant"] > 0)
-        teaching = np.bincount(expand(starts), given["label"], len(usable)) > 0
-        # By user, since one user's lists are alike. Last night's network has seen none of them.
-        held = usable & ((given["lot"] * 1000 % 1 < VALIDATED_SHARE) | (start is not None))
-        learner = Learner(examples, network, np.random.default_rng(seed))
-        if start:
-            judged, network = start, learner.nudged(np.flatnonzero(teaching))
-        else:
-            judged, network = learner.taught(np.flatnonzero(teaching & ~held), np.flatnonzero(teaching & held))
-        if held.any():
-            validation, better = _validate(examples, judged, np.flatnonzero(held), given["eligible"], has_times)
-            if better:
-                network, validation = better, validation | {"blend_replaced": 1}
-    yield message("network", [network.to_json(), validation], to=0)
+def fit_reranker(start: Reranker | None, has_times: bool, seed: int, blocks: list[Block]) -> Iterator[Block]:
+    """Tells the driver the reranker, and how it and its components did on lists that it had not learned from."""
+    given, validation = joined(blocks), dict[str, float]()
+    examples = Examples(np.append(0, np.cumsum(given["length"])), given["signals"], given["label"], given["relevant"])
+    usable, has_label = given["has_candidates"] & (given["relevant"] > 0), given["length"] > 0
+    # By user, since one user's lists are alike. Last night's reranker has seen none of them.
+    held = usable & ((given["fraction"] * 1000 % 1 < VALIDATED_SHARE) | (start is not None))
+    learner = Learner(examples, start or untrained(has_times), np.random.default_rng(seed))
+    if start:
+        validated, reranker = start, learner.fine_tuned(np.flatnonzero(has_label))
+    else:
+        validated, reranker = learner.trained(np.flatnonzero(has_label & ~held), np.flatnonzero(has_label & held))
+    if held.any():
+        validation, better = _validate(examples, validated, np.flatnonzero(held), given["eligible"], has_times)
+        if better:
+            reranker, validation = better, validation | {"blend_replaced": 1}
+    yield message("reranker", [reranker.to_json(), validation])
 
 
 def _validate(
-    examples: Examples, network: Network, lists: Array, eligible: Array, has_times: bool
-) -> tuple[dict[str, float], Network | None]:
-    """The figures, and a part that is clearly better than the blend."""
+    examples: Examples, reranker: Reranker, lists: Array, eligible: Array, has_times: bool
+) -> tuple[dict[str, float], Reranker | None]:
+    """The figures, and a component model that is clearly better than the blend."""
     ranks = {"abcprec": "abcprec", "naive_bayes": "naive_bayes", "trending" if has_times else "popularity": "trending"}
-    parts = {name: Network.weighing({f"{source}_rank": 1, "abcprec_score": 1e-3}) for name, source in ranks.items()}
-    found = {name: examples.ndcg(each, lists) for name, each in ({"blend": network} | parts).items()}
+    components = {
+        name: Reranker.weighing({f"{source}_rank": 1, "abcprec_score": 1e-3}) for name, source in ranks.items()
+    }
+    found = {name: examples.ndcg(each, lists) for name, each in ({"blend": reranker} | components).items()}
     ideal = np.cumsum(1 / np.log2(np.arange(CUTOFF) + 2))
     relevant, eligible = examples.relevant[lists], np.maximum(eligible[lists], examples.relevant[lists])
-    best = max(parts, key=lambda name: found[name].mean())
+    best = max(components, key=lambda name: found[name].mean())
     found["chance"] = (
         relevant / eligible * ideal[np.minimum(eligible, CUTOFF) - 1] / ideal[np.minimum(relevant, CUTOFF) - 1]
     )
@@ -104,15 +98,15 @@ def _validate(
         figures["blend_error"] = float(found["blend"].std(ddof=1) / len(lists) ** 0.5)
     lead = found[best] - found["blend"]
     is_clear = len(lists) >= FEWEST_LISTS and lead.mean() > CLEAR_LEAD * lead.std() / len(lists) ** 0.5
-    return figures, parts[best] if is_clear else None
+    return figures, components[best] if is_clear else None
 
 
 class Learner:
-    def __init__(self, examples: Examples, start: Network, rng: np.random.Generator) -> None:
+    def __init__(self, examples: Examples, start: Reranker, rng: np.random.Generator) -> None:
         self.examples, self.start, self.rng = examples, start, rng
 
-    def taught(self, fitted: Array, held: Array) -> tuple[Network, Network]:
-        """The network from the `fitted` lists alone, and from all. The `held` ones say whether a hidden layer pays."""
+    def trained(self, fitted: Array, held: Array) -> tuple[Reranker, Reranker]:
+        """The reranker from the `fitted` lists alone, and from all. The `held` ones say whether a hidden layer pays."""
         if len(fitted) < FEWEST_LISTS:
             return self.start, self.start
         everything = np.append(fitted, held)
@@ -124,20 +118,22 @@ class Learner:
                 return deep, self._descend(deep, everything, _steps(everything, 2), HIDDEN_RATE / 3)
         return linear, self._descend(linear, everything, LINEAR_STEPS // 2, LINEAR_RATE / 2, prior)
 
-    def nudged(self, lists: Array) -> Network:
+    def fine_tuned(self, lists: Array) -> Reranker:
         return self._descend(self.start, lists, _steps(lists, WARM_EPOCHS), WARM_RATE) if len(lists) else self.start
 
-    def _standardised(self, network: Network) -> Network:
+    def _standardised(self, reranker: Reranker) -> Reranker:
         """The same ranking, from signals of mean 0 and spread 1."""
         sample = self.examples.signals[:: len(self.examples.label) // 100_000 + 1].astype(np.float64)
         spread = np.maximum(sample.std(axis=0), 0.05)
-        return Network.of(sample.mean(axis=0), spread, network.linear * spread, *network[3:])
+        return Reranker.of(sample.mean(axis=0), spread, reranker.linear * spread, *reranker[3:])
 
-    def _with_hidden(self, network: Network) -> Network:
+    def _with_hidden(self, reranker: Reranker) -> Reranker:
         hidden, bias = np.split(self.rng.uniform(-1, 1, (len(SIGNALS) + 1, HIDDEN_UNITS)) / len(SIGNALS) ** 0.5, [-1])
-        return Network.of(*network[:3], hidden, bias[0], np.zeros(HIDDEN_UNITS))
+        return Reranker.of(*reranker[:3], hidden, bias[0], np.zeros(HIDDEN_UNITS))
 
-    def _descend(self, start: Network, lists: Array, steps: int, rate: float, prior: Network | None = None) -> Network:
+    def _descend(
+        self, start: Reranker, lists: Array, steps: int, rate: float, prior: Reranker | None = None
+    ) -> Reranker:
         centre, spread = torch.tensor(start.centre), torch.tensor(start.spread)
         linear, hidden, bias, output = parameters = [torch.tensor(values, requires_grad=True) for values in start[2:]]
         # torch.optim would take as long to import as this does to run.
@@ -161,7 +157,7 @@ class Learner:
             ):
                 decay = 0 if values is linear else adam.learning_rate * HIDDEN_DECAY
                 values.data.mul_(1 - decay).add_(adam.step(gradient.reshape(1, -1), memory).view_as(values))
-        return Network.of(*start[:2], *(values.detach().numpy() for values in parameters))
+        return Reranker.of(*start[:2], *(values.detach().numpy() for values in parameters))
 
 
 def _steps(lists: Array, epochs: int) -> int:

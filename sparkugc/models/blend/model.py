@@ -1,41 +1,59 @@
-"""The blend: ABCPRec, Naive Bayes, trending items and followed creators, ranked by a network that each run fits.
+"""The blend: ABCPRec, Naive Bayes, trending items and followed creators, ranked by a reranker that each run fits.
 
-The network learns from parts that have not seen its labels: on a cold night, parts fitted to the log
-without them; on a warm one, those of the earlier night.
+The reranker learns from component models that have not seen its labels: on a cold night, ones fitted to the log
+without them; on a warm one, the earlier night's ABCPRec, and co-occurrence as of that night.
 """
 
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
-from dataclasses import replace
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import batched
 from typing import Any
 
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import USUAL_NEIGHBOURS, NaiveBayes, Settings
-from sparkugc.data.dataset import Dataset
-from sparkugc.features.decay import USUAL_HALF_LIFE
-from sparkugc.features.shared import Features
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Arrays, Block, one, read_message
+from sparkugc.engine.engine import Blocks, Shared
+from sparkugc.engine.sparse import find
+from sparkugc.features.cache import Features
+from sparkugc.features.cooccurrence import cooccurrence
+from sparkugc.features.popularity import popularity
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.blend.candidates import Sources
-from sparkugc.models.blend.examples import Lesson
-from sparkugc.models.blend.job import Ingredients, Learned, fans, graph_parts, prepare_lessons, todays_signals
-from sparkugc.models.blend.lessons import before, held_out_part, recent_days
-from sparkugc.models.blend.reranker import Network, untaught
-from sparkugc.models.blend.scorer import BlendScorer
-from sparkugc.models.factors.model import FactorRecommender
-from sparkugc.models.naive_bayes.model import NaiveBayesRecommender
+from sparkugc.models.blend.examples import draw_examples
+from sparkugc.models.blend.pool import COMPONENT_TABLES, SHARED_KINDS, USER_KINDS, PoolPlan, build_pool, pool_size
+from sparkugc.models.blend.replay import Snapshot, recent_days, with_random_last_day
+from sparkugc.models.blend.reranker import Reranker, untrained
+from sparkugc.models.blend.scorer import BlendCatalogue, BlendScorer
+from sparkugc.models.factors.equations import Abcprec
+from sparkugc.models.factors.model import FactorRecommender, as_fitted, starting_blocks, warm_plan, with_lineage
+from sparkugc.models.factors.plan import Plan
+from sparkugc.models.factors.trainer import VECTOR_TABLES, make_plan, train
+from sparkugc.models.factors.training_set import TrainingSet
+from sparkugc.models.naive_bayes.model import FIGURES as NAIVE_BAYES_FIGURES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
-from sparkugc.models.warm_start import days_since, share_new_to, validated_on_news
-from sparkugc.retrieval.job import Extra, Ranker, for_users
-from sparkugc.retrieval.layout import Layout
+from sparkugc.models.warm_start import days_since, share_new_to, validated_on_new
+from sparkugc.retrieval.catalogue import SharedCatalogue, catalogue_blocks, group_count, share_catalogue
+from sparkugc.retrieval.factor_scan import FactorScorer
+from sparkugc.retrieval.ranker import Ranker, Ranking
 
-FACTORS, NAIVE_BAYES = FactorRecommender("abcprec"), NaiveBayesRecommender()
-USER_TABLES = ("coverage", "role_similarity")
 MOST_NEIGHBOURS, FEWEST_NEIGHBOURS_EACH = 6_000_000, 20
+# With times, ABCPRec learns from each user's latest pairs: this many in all, and at least this share of them.
+PAIRS_LEARNED, LEAST_SHARE_LEARNED = 2_000_000, float(os.environ.get("X_SHARE", 0.25))
+# The snapshots that share one pool hold this many of its items between them.
+SNAPSHOT_ITEMS = 2**19
 
 
 class BlendRecommender(Recommender):
+    starting_tables = ("user_state", "item_state")
+    ranking_tables = COMPONENT_TABLES
+    vector_tables = VECTOR_TABLES
+
     def features_used(self, settings: Settings) -> list[str]:
-        return ["popularity", *USER_TABLES, "cooccurrence"]
+        return ["popularity", "coverage", "role_similarity", "cooccurrence"]
 
     def counting(self, settings: Settings, items: int) -> NaiveBayes:
         """On a large catalogue the usual neighbours would cost more than the rest of the blend together."""
@@ -43,145 +61,195 @@ class BlendRecommender(Recommender):
         return settings.naive_bayes.with_neighbours(min(USUAL_NEIGHBOURS, affordable))
 
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
-        new_share = share_new_to(start, features.dataset) if start else None
-        if start is None or new_share is None:
-            return self._fit_cold(features, settings)
-        dataset = features.dataset
-        news = validated_on_news(dataset, start, new_share, settings.seed)
-        network, validation = start.figures["network"], dict[str, float]()
-        with dataset.scoped() as aside, ThreadPoolExecutor(1) as beside:
-            learning = None
-            # Without times nothing tells the new pairs from those that the earlier parts have seen.
-            if dataset.has_times and (lessons := recent_days(dataset, days_since(start, dataset))):
-                given = self._ingredients(start, features, settings, before(dataset, lessons[0], settings.seed))
-                learning = _begin_learning(
-                    beside, features, aside, given, lessons, Network.from_json(network), settings.seed
-                )
-            parts = _parts(FACTORS.fit_from(start, features, news, settings, new_share), _counts(features, settings))
-            if learning:
-                network, validation = learning.result()
-        return _completed(parts, network, validation, start.figures["settling_days"])
-
-    def _fit_cold(self, features: Features, settings: Settings) -> Fitted:
-        dataset, seed = features.dataset, settings.seed
-        aged, lessons = (dataset, recent_days(dataset)) if dataset.has_times else held_out_part(dataset, seed)
-        if not lessons:
-            parts = _parts(FACTORS.fit(features, settings), _counts(features, settings))
-            return _completed(parts, untaught(dataset.has_times).to_json(), {}, 0)
-        with aged.scoped() as aged, ThreadPoolExecutor(1) as beside:
-            past = Features(before(aged, lessons[0], seed), features.progress)
-            counted = beside.submit(_counts, past, settings)
-            earlier = _parts(FACTORS.fit(past, settings), counted.result())
-            given = self._ingredients(earlier, features, settings, past.dataset)
-            learning = _begin_learning(beside, features, aged, given, lessons, None, seed)
-            unvalidated = replace(dataset, pairs=dataset.pairs.withColumn("held_out", F.lit(False)))
-            factors = FACTORS.fit_from(
-                earlier, features, unvalidated, settings, 1 - past.dataset.pair_count / dataset.pair_count
-            )
-            epochs = {"epochs": earlier.course.chosen["epochs"] + factors.course.chosen["epochs"]}
-            course = replace(earlier.course, chosen=factors.course.chosen | epochs)
-            factors = replace(factors, figures=factors.figures | {"new_since_cold": 0}, course=course, is_warm=False)
-            parts = _parts(factors, _counts(features, settings))
-            network, validation = learning.result()
-        settling_days = (lessons[0].now - lessons[-1].now + 1) / 2 if dataset.has_times else 0
-        return _completed(parts, network, validation, settling_days)
-
-    def for_later_log(self, fitted: Fitted, features: Features) -> Fitted:
-        return FACTORS.for_later_log(fitted, features)
-
-    def vector_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
-        return FACTORS.ranker(fitted, features, settings)
-
-    def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
-        dataset = features.dataset
-        given = self._ingredients(fitted, features, settings)
-
-        def extra(layout: Layout) -> Extra:
-            with features.progress.stage("signals"):
-                return given.ranker.extra(layout) + todays_signals(dataset, given, layout)
-
-        scorer = BlendScorer(given.sources, Network.from_json(fitted.figures["network"]))
-        parts = graph_parts(dataset.pair_count, dataset.item_count)
-        return replace(given.ranker, scorer=scorer, extra=extra, blocks_divisible_by=parts)
-
-    def _ingredients(
-        self, fitted: Fitted, features: Features, settings: Settings, past: Dataset | None = None
-    ) -> Ingredients:
-        """With `past`, the log that the parts have seen, they are for lessons: no rule then applies."""
-        if past:
-            features = features.without_rules()
-        dataset = features.dataset
-        settled = self._without_fresh_items(fitted, features)
-        factors, counts = FACTORS.ranker(settled, features, settings), NAIVE_BAYES.ranker(settled, features, settings)
-        assert isinstance(counts.scorer, NaiveBayesScorer)
-        sources = Sources(counts.scorer, dataset.has_times, factors.scorer)
-
-        users = factors.users.join(dataset.per_user(counts.users.select("user", "smoothing")), "user", "inner")
-        sim = fitted.tables["role_similarity"].select("user", F.col(settings.model.similarity).alias("role_similarity"))
-        coverage = fitted.tables["coverage"].withColumn("coverage", F.col("coverage") - fitted.figures["mean_coverage"])
-        for table in (sim, coverage):
-            users = users.join(dataset.per_user(table), "user", "left")
-        priors = counts.items.select("item", "prior", "whole", F.col("scored").alias("counted"))
-        items = factors.items.join(dataset.per_item(priors), "item", "inner").withColumn("scored", F.lit(True))
-        last = "trending" if dataset.has_times else "popularity"
-        ranker = Ranker(
-            factors.scorer,
-            ["abcprec", "naive_bayes", "creator", last, last],
-            users.fillna(0),
-            items,
-            values=2 * factors.values + counts.values,
-            candidates=sum(sources.sizes(settings.recommend.top_n)),
-            history_columns=["weight", "creator"],
-            extra=lambda at: counts.extra(at) + Extra(own=[for_users(fans(past or dataset), at, "fans")]),
+        log, counting = features.log, self.counting(settings, features.log.items.count)
+        share = min(max(PAIRS_LEARNED / log.pair_count, LEAST_SHARE_LEARNED), 1) if log.has_times else 1
+        plan = make_plan(log, Abcprec(settings.model.dimensions), settings, share)
+        of_users = features.coverage + features.role_similarity
+        inputs = features.popularity.only("consumption") + features.trending + of_users, starting_blocks(start)
+        found = log.compute(
+            "train", Fitting(settings, counting, plan, share), *inputs, alone=log.partitions == plan.partitions == 1
         )
-        start = fitted.tables["user_vectors"].select("user", F.col("consumer_vector").alias("vector")).dropna()
-        half_life = (fitted.figures["half_life"] or USUAL_HALF_LIFE) if dataset.has_times else None
-        return Ingredients(ranker, sources, start, int(fitted.figures["width"]), half_life)
 
-    def _without_fresh_items(self, fitted: Fitted, features: Features) -> Fitted:
-        """In its lessons, the network met the youngest items before the parts did. So it must meet them now:
-        through their creator alone."""
-        if not (days := fitted.figures.get("settling_days")):
-            return fitted
-        dataset = features.dataset
-        fresh = dataset.per_item(dataset.items.where(F.col("age") <= dataset.idle_days + days).select("item"))
-        older = {name: fitted.tables[name].join(fresh, "item", "left_anti") for name in ("item_vectors", "item_totals")}
-        return self.for_later_log(replace(fitted, tables=fitted.tables | older), features)
+        counts = features.cooccurrence(counting)
+        figures = {name: counts.figures[name] for name in NAIVE_BAYES_FIGURES} | dict(found.figures)
+        return as_fitted(
+            "blend", [*VECTOR_TABLES, *COMPONENT_TABLES], replace(found + counts + of_users, figures=figures)
+        )
 
+    def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
+        log, plan = features.log, PoolPlan(settings, fitted.figures, (features.log.idle_days,), False)
+        inputs = fitted.blocks.only(*COMPONENT_TABLES), features.popularity.only("consumption") + features.trending
+        pool, others = log.compute("pool", partial(build_pool, plan), *inputs), SharedCatalogue(Shared())
+        if pool.figures["shown"] < log.shown_count and (
+            for_scores or pool.figures["fewest_eligible"] < settings.recommend.top_n
+        ):
+            groups = group_count(log, 0, False)
+            others = share_catalogue(
+                log,
+                "others",
+                catalogue_blocks(log, _outside_pool, groups, False, features.trending, pool.only("pool")),
+                groups,
+            )
+        catalogue = BlendCatalogue(log.engine.share(pool.only(*SHARED_KINDS)), others)
+        scorer = BlendScorer(
+            log.detached(), _sources(log, settings, fitted.figures), Reranker.from_json(fitted.figures["network"])
+        )
+        last = "trending" if log.has_times else "popularity"
+        ranking = Ranking(scorer, ["abcprec", "naive_bayes", "creator", last, last], catalogue.load)
+        share = pool.figures["shown"] / max(log.shown_count, 1)
+        return Ranker(
+            ranking, pool.only(*USER_KINDS), {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}
+        )
 
-def _begin_learning(
-    beside: Executor, features: Features, dataset: Dataset, given: Ingredients, lessons: list[Lesson],
-    start: Network | None, seed: int,
-) -> Future[Learned]:  # fmt: skip
-    """The night's own parts do not wait for the network, and fill the slots that it leaves."""
-    with features.progress.stage("blend"):
-        learn = prepare_lessons(dataset, given, lessons, start, seed)
-    return beside.submit(features.progress.stage("blend")(learn))
-
-
-def _counts(features: Features, settings: Settings) -> Fitted:
-    """All parts but the factor model."""
-    counting = BlendRecommender().counting(settings, features.dataset.item_count)
-    counts = NAIVE_BAYES.fit(features, settings.model_copy(update={"naive_bayes": counting}))
-    tables = counts.tables | {name: getattr(features, name) for name in USER_TABLES}
-    mean_coverage = features.coverage.agg(F.avg(F.col("coverage").cast("decimal(18,9)"))).collect()[0][0]
-    figures: dict[str, Any] = {
-        "mean_coverage": float(mean_coverage),
-        "half_life": features.trending.half_life if features.dataset.has_times else None,
-    }
-    return replace(counts, tables=tables, figures=figures | counts.figures)
+    def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
+        return FactorRecommender("abcprec").creator_ranker(fitted, features, settings)
 
 
-def _parts(factors: Fitted, counts: Fitted) -> Fitted:
-    tables, figures = factors.tables | counts.tables, factors.figures | counts.figures
-    return replace(factors, name="blend", tables=tables, figures=figures, cooccurrence=counts.cooccurrence)
+@dataclass(frozen=True)
+class Fitting:
+    """The program that fits ABCPRec and the reranker."""
+
+    settings: Settings
+    counting: NaiveBayes
+    plan: Plan
+    latest_share: float
+
+    def __call__(self, log: IndexedLog, features: Blocks, start: Blocks) -> Blocks:
+        new_share = share_new_to(start, log, features)
+        fitted = self._cold(log, features) if new_share is None else self._warm(log, features, start, new_share)
+        if "blend_replaced" in fitted.figures["history"]["validation"]:
+            # A lone component is nothing to go on from, so the next night is cold.
+            fitted = fitted.with_figures(new_since_cold=1)
+        return fitted.with_figures(**{name: features.figures[name] for name in ("mean_coverage", "half_life")})
+
+    def _cold(self, log: IndexedLog, features: Blocks) -> Blocks:
+        aged, snapshots = (log, recent_days(log)) if log.has_times else with_random_last_day(log, self.settings.seed)
+        if not snapshots:
+            factors = with_lineage(
+                self._train("factors", self.plan, TrainingSet(), log, features), self.plan, log, None
+            )
+            return factors.with_figures(network=untrained(log.has_times).to_json(), settling_days=0)
+
+        now, aged_features = snapshots[0].now, features
+        if not log.has_times:
+            aged_features = features.only("fallback", "coverage", "role_similarity") + aged.compute(
+                "aged_popularity", popularity
+            )
+        earlier, counts = log.engine.together(
+            partial(
+                self._train, "earlier_factors", self.plan, TrainingSet(before=now), aged, features, with_vectors=False
+            ),
+            partial(self._count, aged, aged_features, now),
+        )
+        earlier = with_lineage(earlier, self.plan, log, None).with_figures(half_life=features.figures["half_life"])
+        plan = warm_plan(self.plan, earlier, sum(snapshot.pairs for snapshot in snapshots) / log.pair_count)
+        learned, factors = log.engine.together(
+            partial(
+                aged.compute, "reranker", partial(self._learn, snapshots), aged_features, earlier + counts, alone=False
+            ),
+            partial(self._train, "factors", plan, TrainingSet(validated_share=0), log, features, earlier),
+        )
+        first, second = earlier.figures["history"], factors.figures["history"]
+        chosen = second["chosen"] | {"epochs": first["chosen"]["epochs"] + second["chosen"]["epochs"]}
+        factors = with_lineage(factors.with_figures(history=first | {"chosen": chosen}), self.plan, log, None)
+        return _with_reranker(factors, learned.figures, (now - snapshots[-1].now + 1) / 2 if log.has_times else 0)
+
+    def _warm(self, log: IndexedLog, features: Blocks, start: Blocks, new_share: float) -> Blocks:
+        def learn() -> Blocks:
+            # Without times nothing tells the new pairs from those that the earlier model has seen.
+            if not log.has_times or not (snapshots := recent_days(log, days_since(start.figures, log))):
+                return Blocks(figures={"network": start.figures["network"], "validation": {}})
+            components = start + self._count(log, features, snapshots[0].now)
+            return log.compute("reranker", partial(self._learn, snapshots), features, components, alone=False)
+
+        plan, chosen = warm_plan(self.plan, start, new_share), validated_on_new(log, start.figures, new_share)
+        if plan.is_thrifty and log.has_times:
+            # Validating ABCPRec would take a second epoch, and the reranker's figures watch over it too.
+            chosen = TrainingSet(validated_share=0)
+        learned, factors = log.engine.together(
+            learn, partial(self._train, "factors", plan, chosen, log, features, start)
+        )
+        return _with_reranker(
+            with_lineage(factors, plan, log, start, new_share), learned.figures, start.figures["settling_days"]
+        )
+
+    def _train(
+        self,
+        name: str,
+        plan: Plan,
+        chosen: TrainingSet,
+        log: IndexedLog,
+        features: Blocks,
+        start: Blocks | None = None,
+        with_vectors: bool = True,
+    ) -> Blocks:
+        program = partial(train, plan, replace(chosen, latest_share=self.latest_share), with_vectors)
+        return log.compute(
+            name, program, features.only("role_similarity"), start or Blocks(), alone=plan.partitions == 1
+        )
+
+    def _count(self, log: IndexedLog, features: Blocks, now: float) -> Blocks:
+        return log.compute(
+            "earlier_cooccurrence",
+            partial(cooccurrence, self.counting, now),
+            features,
+            features.only("coverage"),
+            alone=False,
+        )
+
+    def _learn(self, snapshots: list[Snapshot], log: IndexedLog, features: Blocks, components: Blocks) -> Blocks:
+        """Its figures are the `network` and its `validation`. Components that have a network go on from it."""
+        # One number for each user can rank no item, so today's w(u) and sim(u) give away no label.
+        figures = {**components.figures, "mean_coverage": features.figures["mean_coverage"]}
+        components = components.only(*COMPONENT_TABLES[:4]) + features.only("coverage", "role_similarity")
+        sources, examples, labels, in_pool = _sources(log, self.settings, figures), Blocks(), 0, 0
+        at_once = max(SNAPSHOT_ITEMS // min(log.items.count, pool_size(log)), 1)
+        for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
+            inner, plan = (
+                log.scope(str(number)),
+                PoolPlan(self.settings, figures, tuple(each.now for each in batch), True),
+            )
+            pool = build_pool(plan, inner, components, features)
+            step = partial(
+                draw_examples, sources, batch, self.settings.seed, inner.engine.share(pool.only(*SHARED_KINDS))
+            )
+            examples += inner.keep("examples", step, log.only("pairs", "hidden", "works"), pool.only(*USER_KINDS))
+            labels, in_pool = labels + pool.figures["labels"], in_pool + pool.figures["labels_in_pool"]
+        start = Reranker.from_json(figures["network"]) if "network" in figures else None
+        fitted = log.engine.keep(
+            "fit", log.engine.run(partial(_fit_reranker, start, log.has_times, self.settings.seed), 1, examples)
+        )
+        network, validation = (
+            read_message(fitted.reports[0]) if fitted.reports else ((start or untrained(log.has_times)).to_json(), {})
+        )
+        return Blocks(
+            figures={
+                "network": network,
+                "validation": validation | ({"pool_recall": in_pool / labels} if in_pool < labels else {}),
+            }
+        )
 
 
-def _completed(parts: Fitted, network: dict[str, Any], validation: dict[str, float], settling_days: float) -> Fitted:
-    figures = parts.figures | {"network": network, "settling_days": settling_days}
-    if "blend_replaced" in validation:
-        # A lone part is nothing to go on from, so the next night is cold.
-        figures["new_since_cold"] = 1
-    return replace(
-        parts, figures=figures, course=replace(parts.course, validation=parts.course.validation | validation)
-    )
+def _fit_reranker(
+    start: Reranker | None, has_times: bool, seed: int, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    # Only tasks import torch.
+    from sparkugc.models.blend.fitting import fit_reranker
+
+    return fit_reranker(start, has_times, seed, inbox)
+
+
+def _with_reranker(factors: Blocks, learned: Mapping[str, Any], cold_item_days: float) -> Blocks:
+    history = factors.figures["history"]
+    history = history | {"validation": history["validation"] | learned["validation"]}
+    return factors.with_figures(network=learned["network"], settling_days=cold_item_days, history=history)
+
+
+def _sources(log: IndexedLog, settings: Settings, figures: Mapping[str, Any]) -> Sources:
+    counts = NaiveBayesScorer(settings.naive_bayes.smoothing, settings.naive_bayes.count_repeats)
+    return Sources(FactorScorer(int(figures["width"]), settings.train.device), counts, log.has_times)
+
+
+def _outside_pool(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+    is_outside = find(one(inbox, "pool")["item"], log.items.indices(partition)) < 0
+    return {"shown": one(inbox, "items")["shown"] & is_outside, "scored": np.ones(len(is_outside), bool)}

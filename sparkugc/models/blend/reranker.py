@@ -12,7 +12,7 @@ HIDDEN_UNITS = 31
 TILE = 512
 
 
-class Network(NamedTuple):
+class Reranker(NamedTuple):
     """score = x·linear + relu(x·hidden + hidden_bias)·output, for x = (signals - centre) / spread."""
 
     centre: Array
@@ -23,18 +23,18 @@ class Network(NamedTuple):
     output: Array
 
     @classmethod
-    def weighing(cls, weights: dict[str, float]) -> "Network":
+    def weighing(cls, weights: dict[str, float]) -> "Reranker":
         """A weighted sum of these signals."""
         count, linear = len(SIGNALS), [weights.get(name, 0) for name in SIGNALS]
         return cls.of([0] * count, [1] * count, linear, [[]] * count, [], [])
 
     @classmethod
-    def of(cls, *parameters: Any) -> "Network":
+    def of(cls, *parameters: Any) -> "Reranker":
         return cls(*(np.array(values, np.float32) for values in parameters))
 
     @classmethod
-    def from_json(cls, stored: dict[str, Any]) -> "Network":
-        """A signal that the stored network does not know gets no weight."""
+    def from_json(cls, stored: dict[str, Any]) -> "Reranker":
+        """A signal that the stored reranker does not know gets no weight."""
         blank = {"centre": 0, "spread": 1, "linear": 0, "hidden": [0] * len(stored["output"])}
         by_signal = [[stored["signals"].get(name, blank)[field] for name in SIGNALS] for field in blank]
         return cls.of(*by_signal, stored["hidden_bias"], stored["output"])
@@ -58,12 +58,12 @@ class Network(NamedTuple):
         return scores
 
 
-def untaught(has_times: bool) -> Network:
+def untrained(has_times: bool) -> Reranker:
     """For a log too small to learn from, and as the start of learning: each source's order counts."""
     weights = {"abcprec_rank": 0.5, "naive_bayes_rank": 0.2, "creator_rank": 0.2, "taste_cosine": 0.5}
     # A year's silence in place of a week's outweighs the first place in both models that know nothing of time.
     timed = {"trending_rank": 0.3, "trending_alike_rank": 0.4, "quiet": -0.7}
-    return Network.weighing(weights | (timed if has_times else {}))
+    return Reranker.weighing(weights | (timed if has_times else {}))
 
 
 @compiled_unordered

@@ -1,104 +1,139 @@
-"""The blend in a ranking task."""
+"""The blend in a ranking task. Its catalogue is the pool, followed by the other items where a list needs them."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
-from sparkugc.engine.blocks import Array, Arrays
-from sparkugc.engine.compiled import compiled
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block
+from sparkugc.engine.compiled import compiled, compiled_leaf
+from sparkugc.engine.engine import Shared
+from sparkugc.engine.sparse import Ragged, expand, find
 from sparkugc.models.blend.candidates import Sources
-from sparkugc.models.blend.pairs import Described, Shortlists
-from sparkugc.models.blend.reranker import Network
+from sparkugc.models.blend.proposals import Proposals, load_pool, with_user_model
+from sparkugc.models.blend.reranker import Reranker
 from sparkugc.models.blend.signals import SOURCES
-from sparkugc.retrieval.lists import Lists, offer, score_key
+from sparkugc.retrieval.catalogue import SharedCatalogue
+from sparkugc.retrieval.lists import Lists, offer_each, offer_ranking
 from sparkugc.retrieval.reasons import most_alike
-from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Scorer
+from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Order, Scorer
 
 # For AUC, the items that no source proposed follow the others, in the order of the fallback.
 BELOW_CANDIDATES = -1000
 
 
 @dataclass(frozen=True)
-class BlendScorer(Scorer):
-    proposers: Sources
-    network: Network
-    drawn_up: Shortlists | None = None
-    reads_ahead = True
+class BlendCatalogue:
+    shared_pool: Shared
+    others: SharedCatalogue
 
-    @property
-    def shortlists(self) -> Shortlists:
-        assert self.drawn_up
-        return self.drawn_up
+    @cached_property
+    def pool(self) -> ItemBlock:
+        return load_pool(self.shared_pool)
+
+    def __iter__(self) -> Iterator[ItemBlock]:
+        yield self.pool
+        yield from self.others
+
+    def load(self) -> Catalogue:
+        return self
+
+
+@dataclass(frozen=True)
+class BlendScorer(Scorer):
+    log: IndexedLog
+    proposers: Sources
+    reranker: Reranker
+    # Once it is prepared for an audience: its candidates, and their scores.
+    scored: tuple[Proposals, Array] | None = None
+
+    def places_for(self, top_n: int) -> int:
+        return super().places_for(top_n) + sum(self.proposers.sizes(top_n))
+
+    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+        return with_user_model(audience, inbox, self.proposers.factors.width)
 
     def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
-        shortlists = Shortlists.drawn_up(self.proposers, lists, audience, catalogue)
-        return replace(self, drawn_up=shortlists), shortlists.audience
+        order, pool = Order(lists.heaps.shape[1], lists.cap), next(iter(catalogue))
+        proposals = Proposals.made(self.proposers, order, audience, pool, self.log, self.log.idle_days)
+        scores = np.empty(len(proposals.candidates.places), np.float32)
+        for entries, signals in proposals.signals():
+            scores[entries] = self.reranker.score(signals)
+        return replace(self, scored=(proposals, scores)), proposals.audience
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-        items = block.items
-        for found, scores in self._scored(self.proposers.with_signals(block), audience.personal):
-            _offer_each(lists, found.rows, found.places, scores, items["item"], items["creator"])
+        assert self.scored
+        if not _is_pool(block):
+            offer_ranking(lists, audience.personal, block.items, block.items["fallback"], True)
+            return
+        (proposals, scores), places = self.scored, self.scored[0].candidates.places
+        offer_each(
+            lists,
+            expand(proposals.candidates.starts),
+            proposals.pool["item"][places],
+            proposals.pool["creator"][places],
+            scores,
+        )
 
     def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
-        block = self.proposers.with_signals(block)
-        others = BELOW_CANDIDATES + block.items["appeal"]
-        by_user = {
-            int(rows[0]): (places.copy(), each)
-            for found, scores in self._scored(block, audience.personal)
-            for rows, places, each in _by_row(found, scores)
-        }
+        assert self.scored
+        (proposals, scores), items = self.scored, block.items
+        others = BELOW_CANDIDATES + (
+            items["log_trend"] if _is_pool(block) else np.log(items["fallback"] + np.float32(1e-37)) - 100
+        )
+        columns = find(items["item"], proposals.pool["item"])[proposals.candidates.places]
+        proposed = Ragged(proposals.candidates.starts, {"column": columns, "score": scores})
 
         def score(rows: Array, columns: Array | slice) -> Array:
             wanted, column = np.unique(np.arange(len(others))[columns], return_inverse=True)
-            column_of = np.full(len(others), len(wanted))
+            column_of = np.full(len(others) + 1, len(wanted))
             column_of[wanted] = np.arange(len(wanted))
-            scores = np.tile(np.append(others[wanted], np.float32(0)), (len(rows), 1))
-            for line, row in enumerate(rows.tolist()):
-                if row in by_user:
-                    scores[line, column_of[by_user[row][0]]] = by_user[row][1]
-            return scores.take(column, axis=1)
+            found, own = np.tile(np.append(others[wanted], np.float32(0)), (len(rows), 1)), proposed.take(rows)
+            found[own.rows, column_of[own.columns["column"]]] = own.columns["score"]
+            return found.take(column, axis=1)
 
         return score
 
-    def sources(self, rows: Array, items: Array) -> Array:
+    def sources(self, starts: Array, items: Array) -> Array:
         """The source that ranked the item highest."""
-        candidates = self.shortlists.candidates
-        return _best_sources(rows, items, candidates.starts, candidates.items, candidates.ranks)
+        assert self.scored
+        candidates, pool = self.scored[0].candidates, self.scored[0].pool["item"]
+        return _best_sources(
+            starts, find(pool, items), candidates.starts, candidates.places, candidates.ranks, len(pool)
+        )
 
     def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
-        def tastes(block: ItemBlock) -> Array:
-            return self.proposers.with_signals(block).items["taste"]
-
-        by_creator = listed["source"] == 1 + SOURCES.index("creator")
-        return most_alike(tastes, audience, starts, listed["item"], by_creator, catalogue)
-
-    def _scored(self, block: ItemBlock, rows: Array) -> Iterator[tuple[Described, Array]]:
-        for found in self.shortlists.describe(block, rows):
-            yield found, self.network.score(found.signals)
+        by_creator, pool = listed["source"] == 1 + SOURCES.index("creator"), [next(iter(catalogue))]
+        # An item from outside the pool came from the fallback, and gets no reason. Any other may stand in for it.
+        items = np.where(listed["source"] > 0, listed["item"], pool[0].items["item"][0])
+        return most_alike(lambda block: block.items["embedding"], audience, starts, items, by_creator, pool)
 
 
-def _by_row(found: Described, scores: Array) -> Iterator[tuple[Array, Array, Array]]:
-    cuts = np.flatnonzero(np.diff(found.rows)) + 1
-    if len(scores):
-        yield from zip(*(np.split(array, cuts) for array in (found.rows, found.places, scores)), strict=True)
+def _is_pool(block: ItemBlock) -> bool:
+    return "signals" in block.items
 
 
 @compiled
-def _offer_each(lists: Lists, rows: Array, places: Array, scores: Array, items: Array, creators: Array) -> None:
-    for entry in range(len(rows)):
-        row, place = rows[entry], places[entry]
-        key = score_key(scores[entry], items[place])
-        if key > lists.heaps[row, 0]:
-            offer(lists, row, key, items[place], creators[place])
-
-
-@compiled
-def _best_sources(rows: Array, items: Array, starts: Array, candidates: Array, ranks: Array) -> Array:
-    sources = np.zeros(len(items), np.int32)
-    for entry in range(len(items)):
-        for place in range(starts[rows[entry]], starts[rows[entry] + 1]):
-            if candidates[place] == items[entry]:
-                sources[entry] = 1 + np.argmin(ranks[place])
-                break
+def _best_sources(
+    starts: Array, listed: Array, candidate_starts: Array, candidates: Array, ranks: Array, pool_size: int
+) -> Array:
+    sources, entry_of = np.zeros(len(listed), np.int32), np.full(pool_size + 1, -1, np.int32)
+    for row in range(len(starts) - 1):
+        for entry in range(candidate_starts[row], candidate_starts[row + 1]):
+            entry_of[candidates[entry]] = entry
+        for place in range(starts[row], starts[row + 1]):
+            entry = entry_of[listed[place]]
+            if entry >= candidate_starts[row]:
+                sources[place] = 1 + _first_least(ranks, entry)
     return sources
+
+
+@compiled_leaf
+def _first_least(ranks: Array, row: int) -> int:
+    best = 0
+    for column in range(1, ranks.shape[1]):
+        if ranks[row, column] < ranks[row, best]:
+            best = column
+    return best

@@ -1,12 +1,12 @@
-"""What the blend knows about a user and about an item at one moment. docs/methods.md lists the signals."""
-
-from dataclasses import dataclass
+"""What the blend knows about a user, an item and the two together at one moment. docs/methods.md lists the signals."""
 
 import numpy as np
 
 from sparkugc.engine.blocks import Array, Arrays
-from sparkugc.features.decay import count_floor, decayed_counts
+from sparkugc.engine.sparse import Ragged
+from sparkugc.features.trending import count_floor, decayed_counts
 
+# Stored rerankers know the signals by these names. In them, "taste" is the embedding on the graph.
 SOURCES = ("abcprec", "naive_bayes", "creator", "trending", "trending_alike")
 PAIR_SIGNALS = (
     *(f"{source}_rank" for source in SOURCES),
@@ -20,83 +20,77 @@ ITEM_SIGNALS = (
 )  # fmt: skip
 USER_SIGNALS = ("length", "works", "mainstream", "idle", "activity", "delay", "coverage", "role_similarity")
 SIGNALS = (*PAIR_SIGNALS, *ITEM_SIGNALS, *USER_SIGNALS)
-
 # In days. Shorter and longer spans are all alike.
 SHORTEST, LONGEST = 0.02, 3650
 LEAST_COUNT = 0.02
 
 
-@dataclass(frozen=True)
-class Edges:
-    """One side's edges from before `now`."""
+class ItemCounts:
+    """A partition's items as of `now` days before the cut. Without times, `half_life` is None."""
 
-    nodes: int
-    node: Array
-    now: float
-    age: Array
-    weight: Array
-    made: Array
-    born: Array  # the age of the edge's item
-    told: Array  # what the node at the other end passed on
+    def __init__(self, consumption: Arrays, created: Array, now: float, half_life: float | None) -> None:
+        self._pairs, self._now, self._half_life = consumption, now, half_life
+        past = consumption["age"] > now
+        place, age, size = consumption["place"][past], consumption["age"][past], len(created)
+        self._consumers = np.bincount(place, minlength=size)
+        self.exists, self.log_trend = np.ones(size, bool), np.log(self._consumers + 0.5)
+        if half_life:
+            oldest, latest = np.zeros(size), np.full(size, np.inf)
+            np.maximum.at(oldest, place, age)
+            np.minimum.at(latest, place, age)
+            self._age = np.where(np.isinf(created) & (self._consumers > 0), oldest, created) - now
+            self._trend = self._decayed(half_life) + np.exp2(-np.maximum(self._age, 0) / half_life)
+            self._silent_days = np.minimum(latest - now, self._age)
+            self.exists, self.log_trend = (
+                self._age > 0,
+                np.log(self._trend + count_floor(self._consumers, self._silent_days)),
+            )
 
-    def total(self, values: Array) -> Array:
-        return np.bincount(self.node, values, self.nodes)
+    def signals(self) -> Array:
+        """Without those of the item's creator, which another partition knows."""
+        signals = {"consumers": np.log1p(self._consumers)}
+        if self._half_life:
+            signals |= {
+                "age": _log_span(self._age),
+                "quiet": _log_span(self._silent_days),
+                "trend": np.log(self._trend + LEAST_COUNT),
+                **{f"consumers_{name}": np.log(self._decayed(days) + LEAST_COUNT) for name, days in HALF_LIVES.items()},
+            }
+        return _matrix(signals, ITEM_SIGNALS)
 
-    def latest(self) -> Array:
-        """The days since each node's last edge."""
-        ages = np.full(self.nodes, np.inf)
-        np.minimum.at(ages, self.node, self.age)
-        return ages - self.now
-
-    def decayed(self, half_life: float) -> Array:
-        return decayed_counts(self.node, self.age, self.weight * ~self.made, self.nodes, self.now, half_life)
-
-
-def passed_on(edges: Edges) -> Array:
-    """Of each node: its pairs, the edges that it made, and the pairs of the nodes at their other ends."""
-    counts = edges.total(~edges.made), edges.total(edges.made), edges.total(edges.made * edges.told[:, 0])
-    return np.stack(counts, axis=1).astype(np.float32)
+    def _decayed(self, half_life: float) -> Array:
+        pairs = self._pairs
+        return decayed_counts(pairs["place"], pairs["age"], pairs["weight"], len(self._consumers), self._now, half_life)
 
 
-def describe_items(edges: Edges, born: Array, half_life: float | None) -> Arrays:
-    consumers, works = edges.total(~edges.made), edges.total(edges.made * edges.told[:, 1])
+def add_creator_signals(signals: Array, works: Array, audience: Array) -> None:
+    """`audience` counts the pairs on all works of each item's creator."""
+    signals[..., ITEM_SIGNALS.index("creator_works")] = np.log1p(works)
+    signals[..., ITEM_SIGNALS.index("creator_audience")] = np.log1p(audience / (works + 1))
+
+
+def user_signals(users: Arrays, pairs: Ragged, works: Ragged, pool: Arrays, now: float, has_times: bool) -> Array:
+    """`pairs` and `works` are those from before `now`. A pair has its item's `place` in the pool, or -1."""
+    in_pool = pairs.where(pairs.columns["place"] >= 0)
+    place, divisor = in_pool.columns["place"], in_pool.lengths + 1
     signals = {
-        "consumers": np.log1p(consumers),
-        "creator_works": np.log1p(works),
-        "creator_audience": np.log1p(edges.total(edges.made * edges.told[:, 2]) / (works + 1)),
+        "length": np.log1p(pairs.lengths),
+        "works": np.log1p(works.lengths),
+        "mainstream": in_pool.total(pool["signals"][place, ITEM_SIGNALS.index("consumers")]) / divisor,
+        **{name: users[name] for name in ("coverage", "role_similarity")},
     }
-    oldest = np.zeros(edges.nodes)
-    np.maximum.at(oldest, edges.node[~edges.made], edges.age[~edges.made])
-    appeal, age = np.log(consumers + 0.5), np.where(np.isinf(born) & (consumers > 0), oldest, born) - edges.now
-    if half_life:
-        trend = edges.decayed(half_life) + np.exp2(-np.maximum(age, 0) / half_life)
-        silent_days = np.minimum(edges.latest(), age)
-        appeal = np.log(trend + count_floor(consumers, silent_days))
+    if has_times:
+        latest, age = np.full(len(divisor), np.inf), pairs.columns["age"]
+        for edges in (pairs, works):
+            np.minimum.at(latest, edges.rows, edges.columns["age"])
+        born, met = (np.minimum(each, LONGEST * 100) for each in (pool["age"][place], in_pool.columns["age"]))
+        activity = decayed_counts(pairs.rows, age, pairs.columns["weight"], len(divisor), now, HALF_LIVES["week"])
         signals |= {
-            "age": _log_span(age),
-            "quiet": _log_span(silent_days),
-            "trend": np.log(trend + LEAST_COUNT),
-            **{f"consumers_{name}": np.log(edges.decayed(days) + LEAST_COUNT) for name, days in HALF_LIVES.items()},
+            "idle": _log_span(latest - now),
+            "activity": np.log(activity + 0.1),
+            "delay": in_pool.total(_log_span(born - met)) / divisor,
         }
-    return {"exists": age > 0, "appeal": appeal.astype(np.float32), "signals": _matrix(signals, ITEM_SIGNALS)}
-
-
-def describe_users(edges: Edges, half_life: float | None) -> Arrays:
-    consumed = ~edges.made
-    length, works = edges.total(consumed), edges.total(edges.made)
-    signals = {
-        "length": np.log1p(length),
-        "works": np.log1p(works),
-        "mainstream": edges.total(consumed * np.log1p(edges.told[:, 0])) / (length + 1),
-    }
-    if half_life:
-        delays = _log_span(np.minimum(edges.born, LONGEST * 100) - np.minimum(edges.age, LONGEST * 100))
-        signals |= {
-            "idle": _log_span(edges.latest()),
-            "activity": np.log(edges.decayed(HALF_LIVES["week"]) + 0.1),
-            "delay": edges.total(consumed * delays) / (length + 1),
-        }
-    return {"known": length + works > 0, "signals": _matrix(signals, USER_SIGNALS)}
+    return _matrix(signals, USER_SIGNALS)
 
 
 def _log_span(days: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkugc.engine.blocks import Array, Arrays, Block, of_kind, part_size
+from sparkugc.engine.blocks import Array, Block, joined, of_kind, part_size, report
 from sparkugc.models.factors.bridge import apply_bridge
 from sparkugc.models.factors.equations import Side, Table
 from sparkugc.models.factors.indexing import add_to, blank
@@ -17,7 +17,7 @@ from sparkugc.models.factors.optimizers import OPTIMIZERS
 from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.rows import for_transport
 from sparkugc.models.factors.shard import SIDES
-from sparkugc.models.factors.state import resume, state_blocks
+from sparkugc.models.factors.state import resume
 
 START_NOISE = 0.05
 
@@ -38,7 +38,7 @@ def start_rows(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]
     yield from _hand_out(plan, part, state, touches, requests)
     active = {f"active_{side}s": np.array(np.count_nonzero(touches[side][0])) for side in SIDES}
     held_out = np.array(np.diff(touches["model"], axis=0).sum())
-    yield _report(part, of_kind(blocks, "loyalty"), active | {"held_out": held_out})
+    yield report("owner", part, **active, held_out=held_out)
 
 
 def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
@@ -61,15 +61,14 @@ def merge_rows(plan: Plan, with_held_out: bool, hand_to: str, part: int, inbox: 
             state[label].div_(count.clamp(min=1))
         unheld = torch.from_numpy(np.flatnonzero(copies[table.side] == 0))
         state[name][unheld] = blank_rows(table, np.zeros(len(unheld)))
-    for similarity in of_kind(blocks, "similarity"):
+    if of_kind(blocks, "similarity"):
+        similarity = joined(of_kind(blocks, "similarity"))
         sim = np.zeros(touches["consumer"].shape[1], np.float32)
         sim[similarity["user"] // plan.partitions] = similarity["sim"]
         apply_bridge(plan, state, sim, *(touches[side][int(with_held_out)] for side in ("consumer", "creator")))
     yield from _hand_out(plan, part, state, touches, of_kind(blocks, hand_to))
-    if hand_to == "export":
-        yield from state_blocks(plan, part, state, touches["item"][1])
     finite = all(bool(table.sum().isfinite()) for table in state.values())
-    yield _report(part, of_kind(blocks, "report"), {"not_finite": np.array(not finite)})
+    yield report("owner", part, not_finite=not finite)
 
 
 def blank_rows(table: Table, touches: Array) -> Tensor:
@@ -77,11 +76,6 @@ def blank_rows(table: Table, touches: Array) -> Tensor:
         # Starting from the logarithm of popularity leaves the vectors free to learn taste.
         return torch.from_numpy(np.log(touches + 0.5)).float()[:, None]
     return torch.zeros(len(touches), table.width)
-
-
-def _report(part: int, from_partition: list[Block], own: Arrays) -> Block:
-    """The owner's figures for the driver, with those of the partition of the same number."""
-    return Block(part, "report", part, own | (from_partition[0].arrays if from_partition else {}))
 
 
 def _total_touches(plan: Plan, part: int, requests: list[Block]) -> dict[Side, Array]:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sparkugc.engine.blocks import Arrays, Block, of_kind
+from sparkugc.engine.blocks import DRIVER, Arrays, Block, of_kind
 from sparkugc.engine.devices import choose_device
 from sparkugc.engine.sparse import expand
 from sparkugc.models.factors.equations import Side
@@ -59,7 +59,7 @@ def train_partition(
             positives += len(batch.positives)
     report |= {"loss": np.array(loss.item()), "positives": np.array(positives)}
     report["loss_at_chance"] = np.array(positives * AT_CHANCE[plan.loss])
-    yield Block(part, "report", part, report)
+    yield Block(DRIVER, "partition", part, report)
     yield from held.send_back(part, learner.memories, _strides(held))
 
 

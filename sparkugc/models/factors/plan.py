@@ -44,6 +44,7 @@ class Plan:
     # The validation AUC of popularity alone, once it is known.
     first_auc: float | None = None
     bridge: float = 1.0
+    similarity: Literal["h1", "h2"] = "h2"
     # None: until validation stops improving, or `max_epochs`.
     epochs: int | None = None
     max_epochs: int = 60

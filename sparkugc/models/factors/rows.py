@@ -15,7 +15,7 @@ from sparkugc.models.factors.shard import SIDES
 
 def for_transport(values: Tensor) -> Array:
     """Vectors travel in half precision. Moving them costs about as much as training them."""
-    return (values.half() if values.shape[1] > 1 else values).cpu().numpy()
+    return (values.half() if values.shape[1:].numel() > 1 else values).cpu().numpy()
 
 
 class HeldRows:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from sparkugc.engine.blocks import NO_CREATOR, NO_USER, Array, Arrays, Block, split_by_part
+from sparkugc.engine.blocks import NO_CREATOR, NO_USER, Array, Arrays, Block, report, split_by_part
 from sparkugc.engine.sparse import distinct_sorted, find, pair_order, row_starts
 from sparkugc.models.factors.equations import Side
 from sparkugc.models.factors.plan import Plan
@@ -50,7 +50,7 @@ def build_shard(plan: Plan, part: int, rows: Arrays) -> Iterator[Block]:
     own["weight"] = rows["weight"][order].astype(np.float32)
     yield Block(part, "shard", part, layout | own)
     yield from request_rows(plan, part, "request", layout, counts)
-    yield Block(part, "loyalty", part, _loyalty(user[~held_out], layout["item_creator"][item[~held_out]]))
+    yield report("shard", part, pairs=len(user), **_loyalty(user[~held_out], layout["item_creator"][item[~held_out]]))
 
 
 def lay_out(users: Array, items: Array, creator_of_item: Array, with_users_creator_rows: bool) -> Arrays:

@@ -1,7 +1,4 @@
-"""An owner's rows and their optimizer's memory as tables by index, from which a later training starts.
-
-A row of a table is its side's parameters and memories side by side. An item's ends with its consumers.
-"""
+"""Rows with their optimizer's memory as tables by index, from which a later training starts."""
 
 from collections.abc import Iterator
 
@@ -10,17 +7,28 @@ import torch
 from torch import Tensor
 
 from sparkugc.engine.blocks import Array, Block, of_kind
-from sparkugc.models.factors.equations import Side
 from sparkugc.models.factors.optimizers import OPTIMIZERS
 from sparkugc.models.factors.plan import STATE_TABLES, Plan
+from sparkugc.models.factors.rows import HeldRows
+from sparkugc.models.factors.state_layout import state_tables
 
 
-def state_blocks(plan: Plan, part: int, state: dict[str, Tensor], consumers: Array) -> Iterator[Block]:
-    for kind, sides in STATE_TABLES.items():
-        if columns := [state[label].numpy() for label in _labels(plan, sides)]:
-            rows = np.column_stack(columns + [consumers.astype(np.float32)] * ("item" in sides))
-            index = np.arange(len(rows), dtype=np.int32) * plan.partitions + part
-            yield Block(part, kind, part, {"index": index, "state": rows})
+def state_blocks(held: HeldRows, layout: Block) -> Iterator[Block]:
+    """For the users and items of one of the log's partitions. The first also has the rows that all share."""
+    indices = {
+        "user_state": ("user", "consumer.ids"),
+        "item_state": ("item", "item.ids"),
+        "shared_state": ("row", "model.ids"),
+    }
+    for kind, (index, ids) in indices.items():
+        columns = []
+        for name, table in state_tables(held.plan.model, kind).items():
+            rows = held.user_creator if table.side == "creator" else slice(-1)
+            columns += [held.values[name].numpy()[rows], held.assemble(f"{name}.memory", table.side).numpy()[rows]]
+        if kind == "item_state":
+            columns.append(held.assemble("item.touches", "item").numpy()[:-1, 1])
+        if columns and (kind != "shared_state" or not layout.to):
+            yield Block(layout.to, kind, layout.to, {index: layout[ids], "state": np.column_stack(columns)})
 
 
 def resume(plan: Plan, state: dict[str, Tensor], consumers: Array, inbox: list[Block]) -> None:
@@ -32,7 +40,7 @@ def resume(plan: Plan, state: dict[str, Tensor], consumers: Array, inbox: list[B
             if "item" in sides:
                 places, rows = places[consumers[places] > 0], rows[consumers[places] > 0]
             stored, at, first = torch.from_numpy(rows), torch.from_numpy(places), 0
-            for label in _labels(plan, sides):
+            for label in (label for name in state_tables(plan.model, kind) for label in (name, f"{name}.memory")):
                 values = stored[:, first : first + state[label].shape[1]]
                 first += values.shape[1]
                 if label not in tables:
@@ -41,8 +49,3 @@ def resume(plan: Plan, state: dict[str, Tensor], consumers: Array, inbox: list[B
                     # A bias follows the change in its item's popularity at once, which would take epochs to learn.
                     values = values + state[label][at] - torch.log(stored[:, -1:] + 0.5)
                 state[label][at] = values
-
-
-def _labels(plan: Plan, sides: tuple[Side, ...]) -> list[str]:
-    names = [name for name, table in plan.model.tables().items() if table.side in sides]
-    return [label for name in names for label in (name, f"{name}.memory")]

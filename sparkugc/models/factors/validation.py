@@ -27,8 +27,8 @@ def _estimated_ranks(
     held: HeldRows, user: Array, item: Array, held_out: Array, mass: Array, popularity: Array
 ) -> tuple[Array, Array]:
     """For each held-out pair, how many unconsumed items score at least as high, and how many there are."""
-    appeal = mass * np.sqrt(popularity)
-    chance = np.minimum(1, RANKED_AGAINST * appeal / max(appeal.sum(), 1e-12))
+    sampling_weight = mass * np.sqrt(popularity)
+    chance = np.minimum(1, RANKED_AGAINST * sampling_weight / max(sampling_weight.sum(), 1e-12))
     if np.count_nonzero(mass) <= RANKED_AGAINST:
         chance = (mass > 0).astype(float)
     # The same rivals in every round, so that rounds differ by the model alone.

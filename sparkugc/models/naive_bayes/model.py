@@ -1,68 +1,89 @@
 """Naive Bayes over co-occurrence. Counts are stored, not weights, so that each user can have their own λ."""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
-from math import ceil
+from typing import Any
 
-from pyspark.sql import DataFrame
-from pyspark.sql import functions as F
+import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.engine.exchange import exchange, pack
-from sparkugc.features.cooccurrence import NEIGHBOURS_PER_TASK
-from sparkugc.features.shared import Features
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Arrays, Block, one, select_rows
+from sparkugc.engine.sparse import look_up
+from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted, Recommender
-from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer, index_neighbours
-from sparkugc.retrieval.job import Extra, Ranker
+from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer, neighbour_rows
+from sparkugc.retrieval.catalogue import catalogue_blocks, group_count, share_catalogue
+from sparkugc.retrieval.ranker import Ranker, Ranking
+
+TABLES = ("cooccurrence", "item_totals")
+FIGURES = ("consumers", "pairs", "mean_companions", "neighbours")
+BYTES_OF_A_NEIGHBOUR = 8
 
 
 class NaiveBayesRecommender(Recommender):
+    ranking_tables = TABLES
+
     def features_used(self, settings: Settings) -> list[str]:
         return ["popularity", *(["coverage"] if settings.naive_bayes.panel < 1 else []), "cooccurrence"]
 
     def fit(self, features: Features, settings: Settings, start: Fitted | None = None) -> Fitted:
-        found = features.cooccurrence(self.counting(settings, features.dataset.item_count))
-        figures = {
-            "consumers": features.dataset.pairs.select("user").distinct().count(),
-            "pairs": features.dataset.pair_count,
-            "mean_companions": found.sums["companions"] / max(found.sums["panel_consumers"], 1),
-            "neighbours": found.sums["neighbours"],
-        }
-        tables = {"cooccurrence": found.counts, "item_totals": found.totals}
-        return Fitted("naive_bayes", tables, figures, cooccurrence=found)
+        found = features.cooccurrence(self.counting(settings, features.log.items.count))
+        return Fitted("naive_bayes", TABLES, found, {name: found.figures[name] for name in FIGURES})
 
-    def ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
-        dataset, chosen = features.dataset, settings.naive_bayes
-        totals = _estimates(fitted, chosen)
-        if fitted.cooccurrence:
-            parts, counts = fitted.cooccurrence.parts, fitted.cooccurrence.blocks
+    def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
+        log, chosen, explain = features.log, settings.naive_bayes, settings.recommend.explain
+        estimates = Estimates(chosen, fitted.figures)
+        groups = group_count(log, BYTES_OF_A_NEIGHBOUR * fitted.figures["neighbours"], True)
+        items = catalogue_blocks(
+            log,
+            partial(_item_columns, estimates),
+            groups,
+            explain,
+            features.trending,
+            fitted.blocks.only("item_totals"),
+        )
+        neighbours = log.run(partial(_send_neighbours, estimates, groups), fitted.blocks.only(*TABLES))
+        catalogue = share_catalogue(log, "catalogue", items + neighbours, groups)
+        return Ranker(Ranking(NaiveBayesScorer(chosen.smoothing, chosen.count_repeats), [fitted.name], catalogue.load))
+
+
+@dataclass(frozen=True)
+class Estimates:
+    settings: NaiveBayes
+    figures: Mapping[str, Any]
+
+    def of_items(self, log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+        """For each of the partition's items: `p` is P(item), or 0, and `whole` the denominator of Q(j | item)."""
+        items, settings, figures = log.items.indices(partition), self.settings, self.figures
+        totals = look_up(inbox, "item_totals", "item", items, consumers=0, panel_consumers=0, companions=0)
+        if settings.estimate == "share":
+            everyone, whole = figures["consumers"], totals["panel_consumers"] + settings.shrinkage
         else:
-            parts = max(ceil(fitted.figures["neighbours"] / NEIGHBOURS_PER_TASK), dataset.useful_tasks)
-            rows = fitted.tables["cooccurrence"].select("item", "given_item", "users")
-            counts = pack(rows, F.col("item") % parts, parts, "neighbours")
-        known = pack(totals.select("item", "p"), F.col("item") % parts, parts, "priors")
-        priors = dataset.per_item(totals.select("item", F.log("p").alias("prior"), "whole"))
-        items = features.catalogue.join(priors, "item", "left")
-        users = dataset.readers.select(
-            "user", F.lit(True).alias("scored"), F.coalesce("smoothing", F.lit(chosen.smoothing)).alias("smoothing")
-        )
-        return Ranker(
-            NaiveBayesScorer(chosen.smoothing, chosen.count_repeats),
-            [fitted.name],
-            users,
-            items.withColumn("scored", F.col("prior").isNotNull()).fillna(0),
-            values=int(fitted.figures["neighbours"]),
-            history_columns=["weight"],
-            extra=lambda at: Extra(streamed=[exchange(partial(index_neighbours, at.blocks), parts, counts, known)]),
-        )
+            everyone, whole = figures["pairs"], totals["companions"] + settings.shrinkage * figures["mean_companions"]
+        return {"item": items, "p": totals["consumers"] / everyone, "whole": whole.astype(float)}
 
 
-def _estimates(fitted: Fitted, settings: NaiveBayes) -> DataFrame:
-    """item, p, whole: P(item), and the denominator of Q(j | item)."""
-    if settings.estimate == "share":
-        everyone, whole = fitted.figures["consumers"], F.col("panel_consumers") + settings.shrinkage
-    else:
-        everyone = fitted.figures["pairs"]
-        whole = F.col("companions") + settings.shrinkage * fitted.figures["mean_companions"]
-    return fitted.tables["item_totals"].select(
-        "item", (F.col("consumers") / everyone).alias("p"), whole.cast("double").alias("whole")
-    )
+def priors(estimated: Arrays) -> Arrays:
+    is_counted = estimated["p"] > 0
+    return {
+        "prior": np.log(np.where(is_counted, estimated["p"], 1)),
+        "whole": estimated["whole"],
+        "counted": is_counted,
+    }
+
+
+def _item_columns(estimates: Estimates, log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+    columns = priors(estimates.of_items(log, partition, inbox))
+    return columns | {"scored": columns.pop("counted")}
+
+
+def _send_neighbours(
+    estimates: Estimates, groups: int, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    """To the group of the catalogue that has the candidate."""
+    pairs, estimated = one(inbox, "cooccurrence").arrays, estimates.of_items(log, partition, inbox)
+    group = (np.searchsorted(log.items.starts, pairs["given_item"], side="right") - 1) % groups
+    for to in range(groups):
+        yield Block(to, "neighbours", partition, neighbour_rows(select_rows(pairs, group == to), estimated))

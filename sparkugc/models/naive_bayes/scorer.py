@@ -1,41 +1,31 @@
 """Top N under Naive Bayes: ln P(i) + Σ_j n_uj ln(1 + λ / (1 - λ) · Q(j|i) / P(j))."""
 
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, split_by_part
+from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled
-from sparkugc.engine.sparse import find_unsorted
+from sparkugc.engine.sparse import find, find_unsorted
 from sparkugc.retrieval.lists import Lists, offer, score_key
 from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, DenseScores, ItemBlock, Scorer
 
 # At λ = 1 the odds are infinite.
 HIGHEST_SMOOTHING = 1 - 1e-6
-NEIGHBOURS = "neighbours of part"
-NO_NEIGHBOURS: Arrays = dict.fromkeys(("item", "p", "length", "candidate", "users"), np.empty(0, np.int32))
 
 
-def index_neighbours(blocks: int, part: int, inbox: Iterable[Block]) -> Iterator[Block]:
-    """For each block of candidates i: the part's history items j, each with P(j) and its counts C_ij."""
-    given = {block.kind: block for block in inbox}
-    if len(given) < 2:
-        return
-    pairs, priors = given["neighbours"], given["priors"]
-    for block, chosen in split_by_part(pairs["given_item"], blocks):
-        chosen = chosen[np.argsort(pairs["item"][chosen], kind="stable")]
-        firsts = np.flatnonzero(np.diff(pairs["item"][chosen], prepend=-1))
-        items = pairs["item"][chosen[firsts]]
-        arrays = {
-            "item": items,
-            "p": np.append(priors["p"], 0)[find_unsorted(priors["item"], items)],
-            "length": np.diff(firsts, append=len(chosen)).astype(np.int32),
-            "candidate": pairs["given_item"][chosen],
-            "users": pairs["users"][chosen].astype(np.int32),
-        }
-        yield Block(block, f"{NEIGHBOURS} {part}", block, arrays)
+def neighbour_rows(pairs: Arrays, totals: Arrays) -> Arrays:
+    """From co-occurrence counts in the order of their item: the history items j, each with P(j) and its counts C_ij."""
+    firsts = np.flatnonzero(np.diff(pairs["item"], prepend=-1))
+    items = pairs["item"][firsts]
+    return {
+        "item": items,
+        "p": np.append(totals["p"], 0)[find(totals["item"], items)],
+        "length": np.diff(firsts, append=len(pairs["item"])).astype(np.int32),
+        "candidate": pairs["given_item"],
+        "users": pairs["users"].astype(np.int32),
+    }
 
 
 @dataclass(frozen=True)
@@ -60,13 +50,12 @@ class NaiveBayesScorer(Scorer):
         for block in catalogue:
             items, evidence = block.items, self._evidence(audience, block)
             places = find_unsorted(items["item"], listed["item"])
-            _find_largest_terms(reasons, starts, places, evidence, audience.history["item"], len(items["item"]))
+            _find_largest_terms(reasons, starts, places, evidence, audience.history.columns["item"], len(items["item"]))
         return reasons
 
     def _evidence(self, audience: Audience, block: ItemBlock) -> "Evidence":
-        pieces = [piece for kind, piece in sorted(block.extra.items()) if kind.startswith(NEIGHBOURS)]
-        counts, items = joined(pieces) if pieces else NO_NEIGHBOURS, block.items
-        history = find_unsorted(counts["item"], audience.history["item"])
+        counts, items = block.extra["neighbours"], block.items
+        history = find(counts["item"], audience.history.columns["item"])
         # Only the rows that some history reads are worked out. An item that the model lacks has no P(j).
         is_read = np.zeros(len(counts["item"]) + 1, bool)
         is_read[history] = True
@@ -76,12 +65,12 @@ class NaiveBayesScorer(Scorer):
         place = find_unsorted(items["item"], counts["candidate"][entries]) % np.int32(len(items["item"]) + 1)
         whole = np.append(np.where(items["whole"] > 0, items["whole"], np.inf), np.inf)
         lifts = (counts["users"][entries] / whole[place] / np.repeat(counts["p"], length)).astype(np.float32)
-        events, usual_odds = audience.history["events"], _odds(np.array(self.smoothing))
+        events, usual_odds = audience.history.columns["events"], _odds(np.array(self.smoothing))
         return Evidence(
-            audience.history_starts,
+            audience.history.starts,
             history,
-            (events if self.count_repeats else events > 0) * audience.history["weight"].astype(np.float64),
-            _odds(audience.users["smoothing"]),
+            (events if self.count_repeats else events > 0) * audience.history.columns["weight"].astype(np.float64),
+            _odds(np.nan_to_num(audience.users["smoothing"], nan=self.smoothing)),
             float(usual_odds),
             np.append(0, np.cumsum(length)),
             place,

@@ -1,45 +1,58 @@
-"""One task's verdicts: its users' lists, and where each test pair stands in the whole catalogue."""
+"""One task's ranks: its users' lists, and where each test pair stands in the whole catalogue."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
-from sparkugc.engine.blocks import Array, Arrays, Block, select_rows
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, of_kind, select_rows
 from sparkugc.engine.compiled import compiled
-from sparkugc.engine.sparse import expand, find, find_unsorted
+from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists
-from sparkugc.retrieval.scan import Audience, DenseScores, ItemBlock, Order, Scorer, fill_lists, meet, new_lists
+from sparkugc.retrieval.ranker import Ranking
+from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Order, Scorer, fill_lists, new_lists
 
 SCORES_PER_TILE = 2**21
 
 
-def judge_users(scorer: Scorer, order: Order, part: int, inbox: Iterable[Block]) -> Iterator[Arrays]:
-    """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair).
+def score_users(
+    ranking: Ranking, order: Order, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Arrays]:
+    """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair), for the users who have `tests`."""
+    everyone, catalogue = (
+        Audience.of(log, partition, inbox).with_table("tests", of_kind(inbox, "tests"), "item"),
+        ranking.load_catalogue(),
+    )
+    for audience in ranking.batches(order.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), inbox):
+        yield _score_batch(ranking.scorer, order, audience, catalogue)
 
-    The histories hold the test pairs too, marked `is_test`. The catalogue passes twice, since a
-    test pair's own score must be known before the items below it can be counted.
-    """
-    for everything, catalogue in meet(inbox):
-        is_test, rows = everything.history["is_test"], expand(everything.history_starts)
-        audience, tests = everything.with_history(~is_test), everything.with_history(is_test)
-        lists = new_lists(audience, order)
-        scorer, audience = scorer.prepared(lists, audience, catalogue)
-        own_scores = np.zeros(np.count_nonzero(is_test), np.float32)
-        below, rivals = np.zeros(len(own_scores), np.int64), np.zeros(len(lists.users), np.int64)
-        for block in catalogue:
-            fill_lists(scorer, lists, audience, block)
-            columns = find_unsorted(block.items["item"], tests.history["item"])
-            _look_up(scorer, audience, block, rows[is_test], columns, own_scores)
-        for block in catalogue:
-            columns = find_unsorted(block.items["item"], everything.history["item"])
-            for first, scores in _tiles(scorer, audience, block):
-                _count_below(
-                    scores, first, everything.history_starts, columns, tests.history_starts, own_scores, below, rivals
-                )
-        test_rows = rows[is_test]
-        # A user who consumed the whole catalogue has nothing to rank wrongly.
-        auc = np.where(rivals[test_rows] > 0, below / np.maximum(rivals[test_rows], 1), 1)
-        yield _merged(finished_lists(lists), lists.users[test_rows], tests.history["item"], auc)
+
+def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+    """It reads the catalogue twice, since the items below a test pair can be counted only once its score is known."""
+    lists, tests, history = new_lists(audience, order), audience.rows["tests"], audience.history
+    both = {"item": np.append(history.columns["item"], tests.columns["item"])}
+    consumed = Ragged.sorted_from(np.append(history.rows, tests.rows), len(audience), both, "item")
+    scorer, audience = scorer.prepared(lists, audience, catalogue)
+    own_scores, below, rivals = (
+        np.zeros(tests.starts[-1], np.float32),
+        np.zeros(tests.starts[-1], np.int64),
+        np.zeros(len(audience), np.int64),
+    )
+    for block in _shown(catalogue):
+        fill_lists(scorer, lists, audience, block)
+        _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
+    for block in _shown(catalogue):
+        columns = find(block.items["item"], consumed.columns["item"])
+        for first, scores in _tiles(scorer, audience, block):
+            _count_below(scores, first, consumed.starts, columns, tests.starts, own_scores, below, rivals)
+
+    # A user who consumed the whole catalogue has nothing to rank wrongly.
+    auc, listed = np.where(rivals[tests.rows] > 0, below / np.maximum(rivals[tests.rows], 1), 1), finished_lists(lists)
+    return _merged(listed | {"user": lists.users[listed["row"]]}, lists.users[tests.rows], tests.columns["item"], auc)
+
+
+def _shown(catalogue: Catalogue) -> Iterator[ItemBlock]:
+    return (block.only(block.items["shown"]) for block in catalogue if block.items["shown"].any())
 
 
 def _tiles(scorer: Scorer, audience: Audience, block: ItemBlock) -> Iterator[tuple[int, Array]]:

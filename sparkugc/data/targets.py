@@ -1,0 +1,83 @@
+"""The rules that name users: who gets a list, their own smoothing, and the creators whom they have blocked."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.assembly import digest
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.log import IndexedLog
+from sparkugc.data.rules import Rules
+from sparkugc.data.splits import sampled
+from sparkugc.engine.blocks import Arrays, Block, joined, message, of_kind, one, read_message, select_rows
+from sparkugc.engine.ids import factorize
+from sparkugc.engine.serialization import from_column
+from sparkugc.engine.sparse import Ragged
+
+
+def with_named_targets(dataset: Dataset, rules: Rules, preferences: DataFrame | None, settings: Settings) -> Dataset:
+    tables = {} if preferences is None else {"preferences": preferences}
+    if is_limited := "target_users" in rules.tables:
+        tables["named"] = rules.without("excluded_users", rules.tables["target_users"]).where(
+            sampled(settings, "user_id")
+        )
+    if "blocked_creators" in rules.tables:
+        creators = dataset.per_user(
+            dataset.users.select(F.col("user_id").alias("creator_id"), F.col("user").alias("creator"))
+        )
+        tables["blocked"] = rules.tables["blocked_creators"].join(creators, "creator_id").select("user_id", "creator")
+    if not tables:
+        return dataset
+    log, addressed = dataset.log, [dataset.addressed(frame, "user", kind) for kind, frame in tables.items()]
+    step = partial(_choose, is_limited, not settings.recommend.active_days)
+    targets = log.keep("targets", step, log.only("targets", "users"), *addressed)
+    counts, digests = zip(*map(read_message, of_kind(targets.reports, "targets")), strict=True)
+    return replace(
+        dataset, log=log.replacing("targets", targets, target_count=sum(counts)), digest=[*dataset.digest, *digests]
+    )
+
+
+def _choose(
+    is_limited: bool, admits_strangers: bool, log: IndexedLog, partition: int, inbox: list[Block]
+) -> Iterator[Block]:
+    targets = {name: one(inbox, "targets")[name] for name in ("user", "user_id")}
+    none = targets["user_id"][:0]
+
+    def rows_of(kind: str, **empty: np.ndarray) -> Arrays:
+        found = joined(of_kind(inbox, kind)) if of_kind(inbox, kind) else {"user_id": none} | empty
+        return {
+            name: column if name == "user_id" or isinstance(column, np.ndarray) else from_column(column)
+            for name, column in found.items()
+        }
+
+    def places(ids: pa.Array) -> np.ndarray:
+        return pc.index_in(ids, targets["user_id"]).fill_null(-1).to_numpy()
+
+    if is_limited:
+        named = rows_of("named")["user_id"]
+        targets = select_rows(targets, from_column(pc.is_in(targets["user_id"], named)))
+        # They share one index, so that naming someone whom the log has never seen leaves the model as it is.
+        strangers = (
+            pc.filter(named, pc.invert(pc.is_in(named, one(inbox, "users")["user_id"]))) if admits_strangers else none
+        )
+        ids, (of_known, _) = factorize(targets["user_id"], strangers)
+        user = np.full(len(ids), log.users.count, np.int32)
+        user[of_known] = targets["user"]
+        targets = {"user": user, "user_id": ids}
+
+    count, preferences = len(targets["user"]), rows_of("preferences", smoothing=np.empty(0))
+    smoothing = np.full(count + 1, np.nan)
+    smoothing[places(preferences["user_id"])] = preferences["smoothing"]
+    blocks = rows_of("blocked", creator=np.empty(0, np.int32))
+    row = places(blocks["user_id"])
+    blocked = Ragged.sorted_from(row[row >= 0], count, {"creator": blocks["creator"][row >= 0]}, "creator")
+    targets |= {"smoothing": smoothing[:-1], "blocked_starts": blocked.starts, "blocked": blocked.columns["creator"]}
+    yield Block(partition, "targets", partition, targets)
+    yield message("targets", [count, digest(targets)], partition)

@@ -1,0 +1,180 @@
+"""The pool: the items that the blend can propose, with all that it needs of them. Its size is bounded.
+
+It holds the most trending items, and the most trending of those that may be shown. A pool is built for one or several
+moments at once. Users' partitions send it sums and never rows, so what moves is bounded for each partition.
+"""
+
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, report, select_rows
+from sparkugc.engine.engine import Blocks, Shared
+from sparkugc.engine.selection import choose_best, offer_values
+from sparkugc.engine.sparse import find, look_up
+from sparkugc.features.trending import USUAL_HALF_LIFE
+from sparkugc.models.blend.signals import ItemCounts, add_creator_signals
+from sparkugc.models.blend.sums import describe_creators, item_embeddings, mean_embeddings
+from sparkugc.models.factors.equations import Abcprec
+from sparkugc.models.factors.state_layout import parameters
+from sparkugc.models.naive_bayes.model import Estimates, priors
+from sparkugc.models.naive_bayes.scorer import neighbour_rows
+from sparkugc.retrieval.catalogue import item_rows
+
+# With times few items are alive. Without, even one with a few consumers may suit a user who knows its creator.
+POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = int(os.environ.get("X_POOL", 2**16)), int(os.environ.get("X_POOL", 2**18))
+# What the component models of a pool hold.
+COMPONENT_TABLES = ("user_state", "item_state", "cooccurrence", "item_totals", "coverage", "role_similarity")
+# The columns that have one value for each moment.
+BY_MOMENT = ("member", "exists", "log_trend", "signals", "embedding")
+SHARED_KINDS, USER_KINDS = ("pool", "neighbours", "least_squares"), ("user_model", "fans")
+
+
+@dataclass(frozen=True)
+class PoolPlan:
+    settings: Settings
+    figures: Mapping[str, Any]  # of the component models
+    moments: tuple[float, ...]  # in days before the cut, the earliest first
+    is_replay: bool  # no rule then applies
+
+    def half_life(self, log: IndexedLog) -> float | None:
+        return (self.figures["half_life"] or USUAL_HALF_LIFE) if log.has_times else None
+
+
+def pool_size(log: IndexedLog) -> int:
+    return POOL_ITEMS_WITH_TIMES if log.has_times else POOL_ITEMS_WITHOUT
+
+
+def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Blocks) -> Blocks:
+    """Blocks of SHARED_KINDS and USER_KINDS. `features` has the items' `consumption` and `fallback`."""
+    engine, items, chosen = log.engine, log.only("items") + features.only("consumption"), Blocks()
+    if log.items.count > pool_size(log):
+        chosen = engine.run(partial(choose_best, pool_size(log)), 1, log.run(partial(_offer_items, plan), items))
+    of_items = components.only("item_state", "item_totals"), log.only("item_ids"), features.only("fallback")
+    of_users = log.run(
+        partial(_describe_users, plan), log.only("users"), components.only("user_state", "coverage", "role_similarity")
+    )
+    rows = engine.keep("rows", log.run(partial(_describe_items, plan), items, chosen, *of_items) + of_users)
+
+    index = engine.share(rows.only("index"))
+    edges, rules = log.only("pairs", "works"), Blocks() if plan.is_replay else log.only("hidden", "targets")
+    cap = plan.settings.recommend.max_per_creator
+    creators = log.run(partial(describe_creators, plan.moments, cap, index), edges, rules, rows.only("creator_vectors"))
+    embeddings = item_embeddings(plan.moments, index, log, edges + rows.only("user_model"))
+    own = rows.only("rows", "estimates"), components.only("cooccurrence")
+    pool = log.keep("pool", partial(_assemble, plan, index), *own, creators, embeddings)
+
+    labels, eligible = rows.totals("labels"), [int(each["fewest"]) for each in of_kind(pool.reports, "eligible")]
+    figures = {
+        "labels": labels["all"],
+        "labels_in_pool": labels["in_pool"],
+        "fewest_eligible": min(eligible, default=0),
+    }
+    figures |= {"shown": labels["shown"], "items": labels["items"]}
+    return (pool + rows.only("user_model")).with_figures(**figures)
+
+
+def _counts(plan: PoolPlan, log: IndexedLog, inbox: list[Block]) -> list[ItemCounts]:
+    age = one(inbox, "items")["age"]
+    created = np.full(len(age), np.inf) if log.items_are_undated else age
+    return [ItemCounts(one(inbox, "consumption").arrays, created, now, plan.half_life(log)) for now in plan.moments]
+
+
+def _offer_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    shown = one(inbox, "items")["listed" if plan.is_replay else "shown"]
+    columns = (
+        np.where(counts.exists & among, counts.log_trend, -np.inf)
+        for counts in _counts(plan, log, inbox)
+        for among in (True, shown)
+    )
+    yield offer_values(partition, np.column_stack(list(columns)).astype(np.float32))
+
+
+def _describe_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    items, counts, rows = one(inbox, "items"), _counts(plan, log, inbox), item_rows(log, partition, inbox)
+    member = np.ones((len(rows["item"]), len(counts)), bool)
+    for selection in of_kind(inbox, "chosen"):
+        member = selection["chosen"][:, ::2] | selection["chosen"][:, 1::2]
+    exists, held = np.column_stack([each.exists for each in counts]), member.any(axis=1)
+    rows |= {"shown": items["listed"]} if plan.is_replay else {}
+
+    # In its examples, the reranker met the youngest items before the component models did. So it must meet them now:
+    # through their creator alone.
+    is_cold = (
+        items["age"] <= log.idle_days + days
+        if (days := plan.figures.get("settling_days"))
+        else np.zeros(len(held), bool)
+    )
+    estimates = Estimates(plan.settings.naive_bayes, plan.figures).of_items(log, partition, inbox)
+    estimates["p"][is_cold] = 0
+    own = parameters(Abcprec(plan.figures["width"]), "item_state", inbox, np.where(is_cold, -1, rows["item"])[held])
+    rows |= priors(estimates) | {"age": items["age"], "member": member, "exists": exists}
+    rows = select_rows(rows, held) | {
+        "vector": own["g"].astype(np.float16),
+        "bias": own["b"][:, 0],
+        "log_trend": np.column_stack([each.log_trend[held] for each in counts]).astype(np.float32),
+        "signals": np.stack([each.signals()[held] for each in counts], axis=1),
+    }
+    yield Block(partition, "rows", partition, rows)
+    yield Block(partition, "estimates", partition, select_rows(estimates, held))
+    yield Block(partition, "index", partition, {name: rows[name] for name in ("item", "creator", "shown", "member")})
+
+    pairs, labels, in_pool = one(inbox, "consumption"), 0, 0
+    for moment, now in enumerate(plan.moments):
+        place = pairs["place"][(pairs["age"] <= now) & (pairs["age"] > now - 1)]
+        place = place[exists[place, moment] & items["listed"][place]]
+        labels, in_pool = labels + len(place), in_pool + int(member[place, moment].sum())
+    yield report("labels", partition, all=labels, in_pool=in_pool, shown=rows["shown"].sum(), items=held.sum())
+
+
+def _describe_users(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    users, similarity = log.users.indices(partition), plan.settings.model.similarity
+    vectors = parameters(Abcprec(plan.figures["width"]), "user_state", inbox, users)
+    mean, sim = (
+        plan.figures["mean_coverage"],
+        look_up(inbox, "role_similarity", "user", users, **{str(similarity): 0.0}),
+    )
+    model = {
+        "user": users,
+        "vector": vectors["c"].astype(np.float16),
+        "role_similarity": sim[similarity].astype(np.float32),
+    }
+    model["coverage"] = (look_up(inbox, "coverage", "user", users, coverage=float(mean))["coverage"] - mean).astype(
+        np.float32
+    )
+    yield Block(partition, "user_model", partition, model)
+    yield Block(partition, "creator_vectors", partition, {"vector": vectors["v"].astype(np.float16)})
+
+
+def _assemble(plan: PoolPlan, index: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    rows = dict(one(inbox, "rows").arrays)
+    rows["vector"], (works, audience) = rows["vector"].astype(np.float32), np.zeros((2, *rows["member"].shape))
+    for creators in of_kind(inbox, "creators"):
+        place = find(rows["item"], creators["item"])
+        rows["vector"][place] += creators["vector"]
+        works[place] = creators["works"]
+    for sums in of_kind(inbox, "audiences"):
+        audience[find(rows["item"], sums["item"])] += sums["pairs"]
+    rows["signals"] = rows["signals"].copy()
+    add_creator_signals(rows["signals"], works, audience)
+    rows["embedding"] = mean_embeddings(rows["item"], len(plan.moments), plan.figures["width"], log.has_times, inbox)
+    yield Block(partition, "pool", partition, rows | {"scored": np.ones(len(works), bool)})
+
+    pairs, members = one(inbox, "cooccurrence").arrays, joined(index.blocks())["item"]
+    pairs = select_rows(pairs, find(rows["item"], pairs["item"]) >= 0)
+    pairs = select_rows(pairs, find(members, pairs["given_item"]) >= 0)
+    yield Block(partition, "neighbours", partition, neighbour_rows(pairs, one(inbox, "estimates").arrays))
+    yield from (block for block in inbox if block.kind in ("fans", "least_squares"))
+
+
+def at_moment(pool: Arrays, moment: int) -> Arrays:
+    def of_moment(column: Array) -> Array:
+        return np.ascontiguousarray(column[:, moment])
+
+    return pool | {name: of_moment(pool[name]) for name in BY_MOMENT if name in pool}

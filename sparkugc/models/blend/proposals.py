@@ -1,0 +1,172 @@
+"""Some users' candidates from the pool as of one moment, and all signals of each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from sparkugc.data.log import IndexedLog
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind
+from sparkugc.engine.compiled import compiled_leaf, compiled_unordered, prefetch_row
+from sparkugc.engine.engine import Shared
+from sparkugc.engine.sparse import find, look_up, place_in_row
+from sparkugc.models.blend.candidates import NOT_PROPOSED, Candidates, Sources, Ties, followed
+from sparkugc.models.blend.embeddings import Graph, LeastSquares, edges_before, user_means
+from sparkugc.models.blend.pool import at_moment
+from sparkugc.models.blend.signals import ITEM_SIGNALS, PAIR_SIGNALS, SIGNALS, SOURCES, USER_SIGNALS, user_signals
+from sparkugc.retrieval.scan import Audience, ItemBlock, Order, new_lists
+from sparkugc.retrieval.tiles import dot, norms
+
+USERS_AT_ONCE = 16
+WORKS, AGE, IDLE = ITEM_SIGNALS.index("creator_works"), ITEM_SIGNALS.index("age"), USER_SIGNALS.index("idle")
+FIRST_SCORE, FIRST_OF_ITEM, FIRST_OF_USER = len(SOURCES), len(PAIR_SIGNALS), len(PAIR_SIGNALS) + len(ITEM_SIGNALS)
+SOURCE_COLUMNS = ("creator", "vector", "bias", "embedding", "log_trend", "signals", "prior", "whole", "counted")
+
+
+def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
+    """Its `neighbours` are by place."""
+    blocks = shared.blocks()
+    items, neighbours = at_moment(joined(of_kind(blocks, "pool")), moment), joined(of_kind(blocks, "neighbours"))
+    by_place = {name: find(items["item"], neighbours[name]) for name in ("item", "candidate")}
+    return ItemBlock(
+        items,
+        {"neighbours": neighbours | by_place} | {each.kind: each.arrays for each in of_kind(blocks, "least_squares")},
+    )
+
+
+def with_user_model(audience: Audience, inbox: list[Block], width: int) -> Audience:
+    blank = {"vector": np.zeros(width, np.float32), "coverage": np.float32(0), "role_similarity": np.float32(0)}
+    found = look_up(inbox, "user_model", "user", audience.users["user"], **blank)
+    return audience.with_users(**found).with_table("fans", of_kind(inbox, "fans"), "fan")
+
+
+class Nodes(NamedTuple):
+    """Users, or the pool's items."""
+
+    vector: Array
+    embedding: Array
+    embedding_norm: Array
+    signals: Array
+
+    @classmethod
+    def of(cls, columns: Arrays) -> "Nodes":
+        return cls(columns["vector"], columns["embedding"], norms(columns["embedding"]), columns["signals"])
+
+
+@dataclass(frozen=True)
+class Proposals:
+    sources: Sources
+    audience: Audience  # with each user's embedding and signals
+    pool: Arrays
+    candidates: Candidates
+    follows: Ties
+
+    @classmethod
+    def made(
+        cls, sources: Sources, order: Order, audience: Audience, pool: ItemBlock, log: IndexedLog, now: float
+    ) -> Self:
+        """The histories end at `now`. Whoever has neither consumed nor created by then gets none."""
+        items, history = pool.items, audience.history
+        pairs, works = edges_before(
+            log, history.where(history.columns["events"] > 0), audience.rows["works"], items, now
+        )
+        graph, users = Graph.of(pairs, works, len(items["item"])), audience.users
+        if log.has_times:
+            embedding = user_means(graph, users["user"], users["vector"], items["embedding"])
+        else:
+            embedding = LeastSquares(items["embedding"], float(pool.extra["least_squares"]["confidence"])).users(
+                graph.weights
+            )
+        signals = user_signals(users, pairs, works, items, now, log.has_times)
+        audience = audience.with_users(embedding=embedding, signals=signals, scored=pairs.lengths + works.lengths > 0)
+
+        place = find(items["item"], history.columns["item"])
+        by_place = audience.with_rows(history=history.with_columns(item=place).where(place >= 0))
+        columns = {"item": np.arange(len(items["item"]), dtype=np.int32)} | {
+            name: items[name] for name in SOURCE_COLUMNS
+        }
+        eligible = ItemBlock(columns, {"neighbours": pool.extra["neighbours"]}).only(is_eligible(items))
+        follows = followed(pairs)
+        return cls(
+            sources, audience, items, sources.propose(new_lists(by_place, order), by_place, follows, eligible), follows
+        )
+
+    def signals(self) -> Iterator[tuple[slice, Array]]:
+        """One row of SIGNALS for each of a stretch of the candidates. Each result is overwritten by the next."""
+        starts, fans = self.candidates.starts, self.audience.rows["fans"]
+        users, items, ties_back = (
+            Nodes.of(self.audience.users),
+            Nodes.of(self.pool),
+            Ties(fans.starts, fans.columns["fan"], fans.columns["items"]),
+        )
+        # Below its own length every source's ranks are alike, whatever top_n asks of it.
+        ranks = -np.log1p(np.minimum(np.arange(NOT_PROPOSED + 1), np.array(self.sources.sizes())[:, None])).astype(
+            np.float32
+        )
+        out = np.empty((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), len(SIGNALS)), np.float32)
+        for first in range(0, len(self.audience), USERS_AT_ONCE):
+            last = min(first + USERS_AT_ONCE, len(self.audience))
+            _describe(
+                out,
+                first,
+                last,
+                self.candidates,
+                users,
+                items,
+                self.pool["bias"],
+                self.pool["creator"],
+                self.follows,
+                ties_back,
+                ranks,
+            )
+            yield slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
+
+
+def is_eligible(pool: Arrays) -> Array:
+    return pool["shown"] & pool["exists"] & pool["member"]
+
+
+@compiled_unordered
+def _describe(
+    signals: Array, first: int, last: int, candidates: Candidates, users: Nodes, items: Nodes,
+    biases: Array, creators: Array, follows: Ties, fans: Ties, rank_signals: Array,
+) -> None:  # fmt: skip
+    for row in range(first, last):
+        for entry in range(candidates.starts[row], candidates.starts[row + 1]):
+            prefetch_row(items.vector, candidates.places, entry)
+            prefetch_row(items.embedding, candidates.places, entry)
+            prefetch_row(items.signals, candidates.places, entry)
+            place, out = candidates.places[entry], signals[entry - candidates.starts[first]]
+            for source in range(FIRST_SCORE):
+                out[source] = rank_signals[source, candidates.ranks[entry, source]]
+            factors, product = (
+                dot(users.vector, row, items.vector, place),
+                dot(users.embedding, row, items.embedding, place),
+            )
+            cosine = product / (users.embedding_norm[row] * items.embedding_norm[place] + np.float32(1e-12))
+            tie, tie_back = _log_tie(follows, row, creators[place]), _log_tie(fans, row, creators[place])
+            scores = (
+                np.float32(max(factors + biases[place] - candidates.best_factor_score[row], -10)),
+                np.float32(factors),
+                np.log1p(candidates.naive_bayes[entry]) if candidates.naive_bayes[entry] else np.float32(0),
+                np.float32(product),
+                np.float32(cosine),
+                np.log(np.float32(1.02) - cosine),
+                tie,
+                np.exp(tie - items.signals[place, WORKS]) if tie else np.float32(0),
+                tie_back,
+                np.float32(min(max(users.signals[row, IDLE] - items.signals[place, AGE], -1), 1)),
+            )
+            for column in range(len(scores)):
+                out[FIRST_SCORE + column] = scores[column]
+            for column in range(FIRST_OF_USER - FIRST_OF_ITEM):
+                out[FIRST_OF_ITEM + column] = items.signals[place, column]
+            for column in range(users.signals.shape[1]):
+                out[FIRST_OF_USER + column] = users.signals[row, column]
+
+
+@compiled_leaf
+def _log_tie(ties: Ties, row: int, other: int) -> np.float32:
+    place = place_in_row(ties.starts, ties.others, row, other)
+    return np.log1p(np.float32(ties.counts[place])) if place >= 0 else np.float32(0)

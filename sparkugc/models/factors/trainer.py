@@ -1,0 +1,88 @@
+"""Training as a program: from the log's partitions to the trainer's, through its rounds, and back."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from functools import partial
+from math import log2
+from typing import Any
+
+from sparkugc.config.schema import MAX_PARTITIONS, Settings
+from sparkugc.data.log import IndexedLog, validation_share
+from sparkugc.engine.blocks import Block, joined, of_kind, one, select_rows, split_by_part
+from sparkugc.engine.engine import Blocks
+from sparkugc.models.factors.equations import FactorModel
+from sparkugc.models.factors.plan import STATE_TABLES, Plan
+from sparkugc.models.factors.rounds import Training
+from sparkugc.models.factors.shard import build_shard, lay_out, request_rows
+from sparkugc.models.factors.training_set import TrainingSet, send_pairs
+
+# Each further partition adds traffic and slows convergence a little, so one takes about this many.
+PAIRS_PER_PARTITION = 1_600_000
+VECTOR_TABLES = ("user_vectors", "item_vectors")
+
+
+def default_partitions(pairs: float) -> int:
+    """From the data alone, so that a larger cluster gives the same model."""
+    return min(2 ** round(log2(max(pairs / PAIRS_PER_PARTITION, 1))), MAX_PARTITIONS)
+
+
+def make_plan(log: IndexedLog, model: FactorModel, settings: Settings, latest_share: float = 1) -> Plan:
+    given: dict[str, Any] = {
+        "partitions": default_partitions(latest_share * log.pair_count),
+        **({"negatives": 1} if settings.train.loss == "bpr" else {}),
+        **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
+        # Drawing users applies the bridge once for each pair, not once for each user.
+        **({"bridge": 0.01} if settings.train.sampling == "users" else {}),
+        **settings.train.model_dump(exclude_none=True, exclude={"own_items", "warm_start", "window_days"}),
+    }
+    return Plan(
+        model,
+        log.users.count,
+        log.items.count,
+        log.pair_count,
+        seed=settings.seed,
+        similarity=settings.model.similarity,
+        **given,
+    )
+
+
+def model_tables(model: FactorModel) -> list[str]:
+    return [*VECTOR_TABLES, *(name for name, sides in STATE_TABLES.items() if any(map(model.has, sides)))]
+
+
+def train(
+    plan: Plan, chosen: TrainingSet, with_vectors: bool, log: IndexedLog, similarity: Blocks, start: Blocks
+) -> Blocks:
+    """The model's tables, with its `history`. A warm start takes the STATE_TABLES of an earlier training."""
+    engine, share = log.engine, validation_share(int(chosen.latest_share * log.pair_count))
+    pairs = log.run(partial(send_pairs, plan, chosen, share), log.only("pairs", "items"))
+    requests = log.run(partial(_request_export, plan), log.only("items"), similarity)
+    prepared = engine.keep("shards", engine.run(partial(_build_shard, plan), plan.partitions, pairs) + requests)
+    state = log.run(partial(_send_state, plan), start.only(*STATE_TABLES)) if start.sources else Blocks()
+    training = Training(
+        replace(plan, pairs=prepared.totals("shard")["pairs"]), engine, prepared, log.partitions, with_vectors
+    )
+    return training.fit(state).with_figures(history=asdict(training.history))
+
+
+def _build_shard(plan: Plan, part: int, inbox: list[Block]) -> Iterator[Block]:
+    return build_shard(plan, part, joined(inbox))
+
+
+def _request_export(plan: Plan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    """Asks the owners for the rows of this partition's users and items, and tells them each user's sim(u)."""
+    layout = lay_out(log.users.indices(partition), log.items.indices(partition), one(inbox, "items")["creator"], True)
+    yield Block(partition, "layout", partition, layout)
+    yield from request_rows(plan, partition, "export", layout, {})
+    for table in of_kind(inbox, "role_similarity"):
+        for owner, own in split_by_part(table["user"], plan.partitions):
+            yield Block(
+                owner, "similarity", partition, {"user": table["user"][own], "sim": table[plan.similarity][own]}
+            )
+
+
+def _send_state(plan: Plan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    for table in inbox:
+        rows = {"index": next(iter(table.arrays.values())), "state": table["state"]}
+        for owner, own in split_by_part(rows["index"], plan.partitions):
+            yield Block(owner, table.kind, partition, select_rows(rows, own))

@@ -1,0 +1,63 @@
+"""What only a task can tell, since the driver seldom has the executors' hardware or their Python."""
+
+import platform
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+from pyspark.sql import SparkSession
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.reading.faults import last_line
+from sparkugc.engine.blocks import Block, message, read_message
+from sparkugc.engine.devices import has_gpu
+from sparkugc.engine.outages import unavailable
+from sparkugc.engine.session import task_slots
+from sparkugc.engine.spark import SparkEngine
+from sparkugc.engine.tasks import Batches
+from sparkugc.errors import InputError
+from sparkugc.models.factors.equations import factor_model_of
+
+LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
+
+
+def check_device(spark: SparkSession, settings: Settings) -> None:
+    if settings.train.device == "cuda" and factor_model_of(settings.model.name) and not all(_ask(spark, has_gpu, 1)):
+        raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
+
+
+def executors_environment(spark: SparkSession) -> dict[str, str]:
+    try:
+        answers = _ask(spark, _describe_environment, task_slots(spark))
+    except Exception as error:
+        raise unavailable(error) or InputError(
+            f"A task could not run sparkugc: {last_line(error)}\nEvery executor needs a Python in which it is "
+            "installed, named by PYSPARK_PYTHON or spark.pyspark.python."
+        ) from None
+    for found in answers:
+        if found["sparkugc"] != version("sparkugc"):
+            raise InputError(
+                f"An executor has sparkugc {found['sparkugc']}, and the driver {version('sparkugc')}. "
+                "Install the same release."
+            )
+    return dict(answers[0])
+
+
+def _ask(spark: SparkSession, question: Callable[[], Any], tasks: int) -> list[Any]:
+    engine = SparkEngine(spark)
+    answers = engine.keep("answers", engine.read(partial(_answer, question), spark.range(0, tasks, 1, tasks)))
+    engine.close()
+    return list(map(read_message, answers.reports))
+
+
+def _answer(question: Callable[[], Any], task: int, batches: Batches) -> Iterator[Block]:
+    for _ in batches:
+        yield message("answer", question(), task)
+
+
+def _describe_environment() -> dict[str, str]:
+    import torch
+
+    found = {"Python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
+    return found | {"GPUs": str(torch.cuda.device_count())}
