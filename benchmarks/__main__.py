@@ -40,6 +40,7 @@ if __name__ == "__main__":
     parser.add_argument("--models", nargs="*", default=["blend", "abcprec"])
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--sampled-users", type=int, default=4096, help="for a peer's slowest stages; 0: all")
+    parser.add_argument("--cold-only", action="store_true", help="in `runs`, leave out the warm night")
     parser.add_argument("--top-n-only", action="store_true", help="in `stages`, leave out the slow joins")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="a setting of sparkugc")
     parser.add_argument("--keep", type=Path, help="a folder for the log and the tables, which a later call takes up")

@@ -40,7 +40,9 @@ def main(site, options):
     events, ours = site.work / "events", {}
     for model in options.models:
         shutil.rmtree(site.output(model), ignore_errors=True)
-        for night, name in zip(site.nights(), (model, f"{model}'s warm night"), strict=False):
+        for night, name in zip(
+            site.nights()[: 1 if options.cold_only else None], (model, f"{model}'s warm night"), strict=False
+        ):
             ours[name] = run_night(night, model, name, events)
 
     for peer in options.peers:

@@ -38,9 +38,10 @@ class Progress:
             if has_bar:
                 bar.join()
         elapsed = time.perf_counter() - start
-        if self._count_tasks:
+        # Of the stages inside another, only the main ones are worth a line.
+        if self._count_tasks and name.count("/") < 2:
             self.seconds[name] = self.seconds.get(name, 0) + elapsed
-            log.log(logging.INFO if is_shown else logging.DEBUG, "%s: done in %.1f s", name, elapsed)
+            log.info("%s: done in %.1f s", name, elapsed)
 
     def _draw(self, name: str, finished: threading.Event) -> None:
         assert self._count_tasks

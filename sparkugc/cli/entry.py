@@ -1,7 +1,6 @@
 """The `sparkugc` command. Spark is imported only once the settings have proved sound."""
 
 import logging
-import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator, Sequence
@@ -51,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler = BarAwareHandler()
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
-    log.setLevel(os.environ.get("X_LOG", logging.INFO))
+    log.setLevel(logging.INFO)
     try:
         if options.command == "demo":
             with _outages_explained(Settings(output=Output(path=options.folder))):

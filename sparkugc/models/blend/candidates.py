@@ -1,6 +1,5 @@
 """Each source's best items of the pool for each user. Items are numbered by their place in the pool."""
 
-import os
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,8 +26,6 @@ PROPOSED = {
 }
 # What a cosine of 1 between a user's and an item's embedding is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
-# With times, the sources that score every item for every user go through this many of the most trending.
-MOST_SCANNED = int(os.environ.get("X_SCAN", 2**15))
 NOT_PROPOSED = 255
 
 
@@ -68,15 +65,13 @@ class Sources:
         sizes, rows, items = self.sizes(lists.heaps.shape[1]), audience.personal, block.items
         heaps = dict(zip(SOURCES, (of_length(lists, size) for size in sizes), strict=True))
         if len(items["item"]) and len(rows):
-            scanned = _most_trending(block, max(MOST_SCANNED, max(sizes))) if self.has_times else block
-            self.factors.offer(heaps["abcprec"], audience, scanned)
+            self.factors.offer(heaps["abcprec"], audience, block)
             self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
             _offer_followed(heaps["creator"], rows, follows, block)
             offer_ranking(heaps["trending"], rows, items, items["log_trend"], False)
             if self.has_times:
                 alike = ItemBlock(
-                    scanned.items
-                    | {"vector": unit_length(scanned.items["embedding"]), "bias": scanned.items["log_trend"]},
+                    items | {"vector": unit_length(items["embedding"]), "bias": items["log_trend"]},
                     {},
                 )
                 queries = LIKENESS_WEIGHT * unit_length(audience.users["embedding"])
@@ -104,11 +99,6 @@ def followed(pairs: Ragged) -> Ties:
         pairs.rows[counted].astype(np.int64) << 32 | pairs.columns["creator"][counted], return_counts=True
     )
     return Ties(row_starts(ties >> 32, len(pairs.starts) - 1), ties.astype(np.int32), counts.astype(np.int32))
-
-
-def _most_trending(block: ItemBlock, count: int) -> ItemBlock:
-    trend = block.items["log_trend"]
-    return block.only(trend >= np.partition(trend, -count)[-count]) if len(trend) > count else block
 
 
 def _offer_followed(lists: Lists, rows: Array, follows: Ties, block: ItemBlock) -> None:

@@ -5,7 +5,6 @@ mostly the community that an item is in, which plain means bring out. What decid
 times is finer, and needs least squares.
 """
 
-import os
 from typing import NamedTuple
 
 import numpy as np
@@ -24,7 +23,7 @@ FEWEST_SWEEPS, MOST_SWEEPS, EDGES_SWEPT = 4, 14, 6_000_000
 FOLDING_STEPS = 6
 NOISE, NOISE_ROWS = 0.01, 4099
 # What an item outside the pool counts for in its user's mean, where the user's own starting vector stands in for it.
-OUTSIDE_WEIGHT = float(os.environ.get("X_OUTSIDE", 1.5))
+OUTSIDE_WEIGHT = 3
 # The confidence in an edge grows with the root of the graph's sparsity, and L2 with the confidence.
 CONFIDENCE_SCALE, L2_PER_CONFIDENCE = 1.7, 4
 

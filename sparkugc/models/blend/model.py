@@ -4,7 +4,6 @@ The reranker learns from component models that have not seen its labels: on a co
 without them; on a warm one, the earlier night's ABCPRec, and co-occurrence as of that night.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,7 +41,7 @@ from sparkugc.retrieval.ranker import Ranker, Ranking
 
 MOST_NEIGHBOURS, FEWEST_NEIGHBOURS_EACH = 6_000_000, 20
 # With times, ABCPRec learns from each user's latest pairs: this many in all, and at least this share of them.
-PAIRS_LEARNED, LEAST_SHARE_LEARNED = 2_000_000, float(os.environ.get("X_SHARE", 0.25))
+PAIRS_LEARNED, LEAST_SHARE_LEARNED = 2_000_000, 0.25
 # The snapshots that share one pool hold this many of its items between them.
 SNAPSHOT_ITEMS = 2**19
 
@@ -152,7 +151,7 @@ class Fitting:
         first, second = earlier.figures["history"], factors.figures["history"]
         chosen = second["chosen"] | {"epochs": first["chosen"]["epochs"] + second["chosen"]["epochs"]}
         factors = with_lineage(factors.with_figures(history=first | {"chosen": chosen}), self.plan, log, None)
-        return _with_reranker(factors, learned.figures, (now - snapshots[-1].now + 1) / 2 if log.has_times else 0)
+        return _with_reranker(factors, learned.figures, (now - snapshots[-1].now) / 2 if log.has_times else 0)
 
     def _warm(self, log: IndexedLog, features: Blocks, start: Blocks, new_share: float) -> Blocks:
         def learn() -> Blocks:

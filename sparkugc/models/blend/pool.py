@@ -4,7 +4,6 @@ It holds the most trending items, and the most trending of those that may be sho
 moments at once. Users' partitions send it sums and never rows, so what moves is bounded for each partition.
 """
 
-import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -28,7 +27,7 @@ from sparkugc.models.naive_bayes.scorer import neighbour_rows
 from sparkugc.retrieval.catalogue import item_rows
 
 # With times few items are alive. Without, even one with a few consumers may suit a user who knows its creator.
-POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = int(os.environ.get("X_POOL", 2**16)), int(os.environ.get("X_POOL", 2**18))
+POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = 2**16, 2**18
 # What the component models of a pool hold.
 COMPONENT_TABLES = ("user_state", "item_state", "cooccurrence", "item_totals", "coverage", "role_similarity")
 # The columns that have one value for each moment.
@@ -107,7 +106,7 @@ def _describe_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list
     # In its examples, the reranker met the youngest items before the component models did. So it must meet them now:
     # through their creator alone.
     is_cold = (
-        items["age"] <= log.idle_days + days
+        items["age"] <= plan.moments[0] + days
         if (days := plan.figures.get("settling_days"))
         else np.zeros(len(held), bool)
     )
