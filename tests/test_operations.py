@@ -221,3 +221,29 @@ def test_a_stopped_run_resumes_from_its_last_round_unless_the_input_has_changed(
     assert attempt(stop_after=1) == (1, False)
     Log(log.events[1:], log.items).write(tmp_path, brief)
     assert attempt(stop_after=1) == (1, False)
+
+
+@pytest.mark.usefixtures("as_a_large_log")
+def test_a_store_that_only_spark_can_reach_gives_the_tables_of_a_local_disk_also_after_a_stop(tmp_path, monkeypatch):
+    log, record, found = forum(users=60, days=8), Workspace.record, []
+
+    def stopping(self, name, content):
+        if name == "pool/pool":
+            raise KeyboardInterrupt
+        record(self, name, content)
+
+    for name in ("local", "remote"):
+        (tmp_path / name).mkdir()
+        conf = log.write(tmp_path / name, "[model]\ndimensions = 8\n[train]\nepochs = 2\n[recommend]\ntop_n = 5")
+        if name == "remote":
+            monkeypatch.setattr("sparkugc.output.storage.LocalStorage.local_folder", lambda self, name: None)
+            with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+                patch.setattr(Workspace, "record", stopping)
+                command("run", conf)
+        assert command("run", conf) == 0
+        assert run_on(tmp_path / name / "out", "2024-01-01").resumed == (name == "remote")
+        found.append(
+            [lists_on(tmp_path / name / "out", "2024-01-01", table) for table in ("recommendations", "cooccurrence")]
+        )
+    for local, remote in zip(*found, strict=True):
+        pd.testing.assert_frame_equal(local, remote, check_exact=True)

@@ -18,6 +18,7 @@ from sparkugc.engine.engine import InMemory, by_partition
 from sparkugc.engine.session import sql_settings
 from sparkugc.features.cache import Features
 from sparkugc.features.sample import is_sampled
+from sparkugc.models.blend.replay import recent_days
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.ranker import list_rows
 from sparkugc.retrieval.scan import Order
@@ -181,3 +182,31 @@ def test_sampled_counts_are_those_of_the_sample_scaled_up_and_one_person_makes_n
         (row.item_id, row.given_item_id): (row.users / 4, pytest.approx(row.p_s)) for row in counts.itertuples()
     } == expected
     assert min(expected[pair][0] for pair in zip(similar.item_id, similar.similar_item_id, strict=True)) == 3
+
+
+@pytest.mark.parametrize("id_type", ["string", "decimal(20,0)", "smallint"])
+def test_partitions_change_nothing_in_the_indexed_log(spark, monkeypatch, id_type):
+    log, found = forum(users=30, days=4, posts_a_day=6, events_a_day=40), []
+    # Some posts are dated after their first events, and one is scheduled.
+    log.items.loc[::3, "created_at"] += pd.Timedelta(days=1)
+    events, items = (
+        table.withColumns({name: table[name].cast(id_type) for name in table.columns if name.endswith("_id")})
+        for table in log.frames(spark)
+    )
+    targets = spark.createDataFrame([(3,), (29,), (500,)], "user_id int")
+    for work in (10**6, 0):
+        monkeypatch.setattr("sparkugc.data.log.WORK_IN_ONE_TASK", work)
+        settings = {"model": {"name": "trending"}, "recommend": {"max_age_days": 2}}
+        with Community(
+            events.repartition(3), items, target_users=targets, date="2024-01-01", settings=settings
+        ) as community:
+            assert community.dataset.log.partitions == (1 if work else 2)
+            tables = community.dataset.pairs, community.dataset.items, community.table("recommendations")
+            found.append([sorted(table.collect()) for table in tables])
+    assert found[0] == found[1]
+    assert {int(row.user_id) for row in found[0][2]} == {3, 29, 500}
+
+
+def test_a_pair_at_the_very_cut_of_a_model_from_before_the_clocks_changed_is_replayed():
+    log = indexed(np.arange(2), np.arange(2), np.full(2, -1), 2, age=[49 / 24, 0.5])
+    assert [snapshot.pairs for snapshot in recent_days(log, 49 / 24)] == [1, 1]

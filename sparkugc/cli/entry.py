@@ -2,11 +2,11 @@
 
 import logging
 import sys
-from argparse import ArgumentParser, Namespace
+from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from importlib.metadata import version
 
+from sparkugc.cli.arguments import build_parser
 from sparkugc.config.limits import excerpt
 from sparkugc.config.loading import last_run_date, load_settings, run_date
 from sparkugc.config.schema import Output, Settings
@@ -14,39 +14,27 @@ from sparkugc.config.secrets import redact
 from sparkugc.engine.outages import disk_full, is_disk_full, unavailable
 from sparkugc.errors import InputError, SparkugcError
 from sparkugc.progress import BarAwareHandler, log
+
+# Each command loads only what it needs: Spark takes a second, and the libraries of `evaluate` several.
+lazy from sparkugc.cli.check import check
 lazy from sparkugc.cli.demo import demo
+lazy from sparkugc.cli.evaluate import evaluate
+lazy from sparkugc.cli.tune import tune
 lazy from sparkugc.engine.connectors import session_defaults
 lazy from sparkugc.engine.session import has_jvm_ended, sql_settings, start_spark
 lazy from sparkugc.output.output import open_output
 lazy from sparkugc.output.query import print_query
-lazy from sparkugc.pipeline import experiments
-
-# Each command loads only what it needs: Spark takes a second, and the libraries of `evaluate` several.
 lazy from sparkugc.pipeline import night as pipeline
 lazy from sparkugc.pipeline.backfill import backfill
-lazy from sparkugc.pipeline.check import check
 lazy from sparkugc.pipeline.rollback import rollback
 
-JOBS = {
-    "run": "the nightly job: features, training and lists",
-    "features": "publish the four feature tables",
-    "train": "fit and store the model",
-    "recommend": "publish lists from the newest stored model",
-    "backfill": "the nightly job for each date of a range",
-    "rollback": "publish an earlier run's tables again",
-    "check": "validate the settings, the input and the executors, and estimate the cost",
-    "evaluate": "compare models offline, and write a report",
-    "tune": "search for better settings, and write them as TOML",
-    "sql": "query the published tables",
-}
 MAX_BACKFILL_DATES = 4000
 # Spark's messages may quote a whole query.
 LONGEST_LINE = 1500
-GATED = ("run", "features", "train", "recommend", "backfill", "rollback")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _parser().parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     handler = BarAwareHandler()
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
@@ -124,33 +112,9 @@ def _dispatch(options: Namespace, settings: Settings) -> None:
             rollback(spark, settings, options.to, options.force)
         case "check":
             check(night)
-        case "evaluate" | "tune":
-            getattr(experiments, name)(night)
+        case "evaluate":
+            evaluate(night)
+        case "tune":
+            tune(night)
         case _:
             getattr(pipeline, name)(night)
-
-
-def _parser() -> ArgumentParser:
-    parser = ArgumentParser(prog="sparkugc", description="Batch recommendations for user-generated content.")
-    parser.add_argument("--version", action="version", version=version("sparkugc"))
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, purpose in JOBS.items():
-        command = commands.add_parser(name, help=purpose, description=purpose)
-        command.add_argument("conf", metavar="CONF.toml")
-        if name in GATED:
-            redo = ", and run finished dates again" if name == "backfill" else ""
-            command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
-        if name not in ("backfill", "rollback"):
-            command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
-        command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
-    backfill = commands.choices["backfill"]
-    backfill.add_argument("--from", dest="first", metavar="YYYY-MM-DD", required=True)
-    backfill.add_argument("--to", metavar="YYYY-MM-DD", required=True, help="the last date, which is included")
-    backfill.add_argument("--dry-run", action="store_true", help="only print what would be run")
-    commands.choices["rollback"].add_argument("--to", metavar="RUN_ID", required=True)
-    sql = commands.choices["sql"]
-    sql.add_argument("query", metavar="QUERY")
-    sql.add_argument("--format", choices=["table", "csv"], default="table")
-    demo = commands.add_parser("demo", help="run the job on a generated community")
-    demo.add_argument("folder", metavar="DIR", nargs="?", default="sparkugc-demo")
-    return parser

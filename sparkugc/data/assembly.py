@@ -24,7 +24,6 @@ class Assembly:
     active_days: float | None
     max_age_days: float
     events_have_times: bool
-    items_have_times: bool
 
 
 def assemble(assembly: Assembly, users: Ranges, items: Ranges, partition: int, inbox: list[Block]) -> Iterator[Block]:
@@ -121,8 +120,6 @@ def _without_previews(assembly: Assembly, items: Arrays, met: Arrays) -> tuple[A
 
     Gives each item's age, and whether it counts as published by its events.
     """
-    if not assembly.items_have_times:
-        return items["age"], np.ones(len(items["age"]), bool)
     place, earliest = find_unsorted(items["item"], met["item"]), np.full(len(items["age"]), np.nan)
     was_met = np.bincount(place, met["weight"], len(earliest)) > 0
     np.fmax.at(earliest, place, met["age"])

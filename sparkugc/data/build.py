@@ -98,7 +98,10 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
 
         tasks = indexed.partition_count(work, 0)
         owners = Owners(
-            {axis: _splitters(events, axis, tasks) for axis in AXES}, inputs.items is not None, inputs.events_have_times
+            {axis: _splitters(events, axis, tasks) for axis in AXES},
+            inputs.items is not None,
+            inputs.events_have_times,
+            inputs.items_have_times,
         )
         program = partial(index_log, owners, _assembly(inputs, settings))
         found = engine.compute("index", program, scanned, in_one_task=tasks == 1)
@@ -170,7 +173,7 @@ def _id_type(inputs: Inputs, axis: Axis) -> DataType:
 def _assembly(inputs: Inputs, settings: Settings) -> Assembly:
     train, chosen = settings.train, settings.recommend
     limits = train.window_days or inf, chosen.active_days, chosen.max_age_days or inf
-    return Assembly(train.own_items, *limits, inputs.events_have_times, inputs.items_have_times)
+    return Assembly(train.own_items, *limits, inputs.events_have_times)
 
 
 def _splitters(events: Blocks, axis: Axis, count: int) -> pa.Array:

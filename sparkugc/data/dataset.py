@@ -213,6 +213,8 @@ def _with_indices(axis: Axis, kind: str, log: IndexedLog, partition: int, inbox:
         rows, ids = dict(joined(stored)), one(inbox, ID_KINDS[axis])[f"{axis}_id"]
         places = pc.index_in(rows.pop(f"{axis}_id"), ids).fill_null(-1).to_numpy()
         known = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
+        if not len(known):
+            return
         table: Arrays = {axis: (places[known] + log.ranges(axis).first(partition)).astype(np.int32)}
         yield Block(partition, f"{kind}_index", partition, dict(table))
         columns: dict[str, pa.Array] = select_rows(rows, known)

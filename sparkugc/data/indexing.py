@@ -14,6 +14,7 @@ from sparkugc.data.log import Axis, Ranges, partition_count
 from sparkugc.data.numbering import Owners, address_ids, number_items, number_users
 from sparkugc.engine.blocks import Array, Block, joined, of_kind, one, read_message, report, select_rows
 from sparkugc.engine.engine import Blocks, Engine
+from sparkugc.engine.sparse import distinct_sorted
 
 AXES: tuple[Axis, ...] = ("user", "item")
 
@@ -97,13 +98,11 @@ def _send_known(numbers: Numbers, owner: int, inbox: list[Block]) -> Iterator[Bl
         {name: items[name] for name in ("item", "creator", "age", "stated_age", "is_early")}, creator >= 0
     )
     yield from numbers.users.send("works", owner, works["creator"], works)
-    of_places = {
-        "item": np.append(item, -1),
-        "creator": np.append(creator, -1),
-        "is_early": np.append(items["is_early"], False),
-    }
+    # An item that is not known has the place -1.
+    blanks: dict[str, Any] = {"item": np.int32(-1), "creator": np.int32(-1), "is_early": False}
+    of_places = {name: np.append(items[name], blank) for name, blank in blanks.items()}
     for asked in (block for block in inbox if block.kind.startswith("item_places/")):
-        answer = {name: values.astype(items[name].dtype)[asked["place"]] for name, values in of_places.items()}
+        answer = {name: values[asked["place"]] for name, values in of_places.items()}
         yield Block(
             int(asked["home"][0]), asked.kind.replace("places", "numbers"), owner, answer | {"code": asked["code"]}
         )
@@ -122,7 +121,11 @@ def _send_events(numbers: Numbers, home: int, inbox: list[Block]) -> Iterator[Bl
         yield from numbers.users.send("events", chunk.sender, known["user"], known)
 
         # Who first met an item that was consumed before it was created. Its creator's partition dates it too.
-        met = select_rows(events, np.flatnonzero(items["is_early"][row] & is_known & (user != events["creator"])))
+        early = np.flatnonzero(items["is_early"][row] & is_known & (user != events["creator"]))
+        rows, place = distinct_sorted(row[early])
+        met = {name: items[name][rows] for name in ("item", "creator")}
+        met |= {"age": np.full(len(rows), -np.inf), "weight": np.bincount(place, chunk["weight"][early]).astype(float)}
+        np.maximum.at(met["age"], place, chunk["age"][early])
         yield from numbers.items.send("met_items", chunk.sender, met["item"], met)
         met = select_rows(met, met["creator"] >= 0)
         yield from numbers.users.send("met_works", chunk.sender, met["creator"], met)

@@ -143,6 +143,10 @@ class IndexedLog:
         alone = self.partitions == 1 if alone is None else alone
         return self.engine.compute(name, attached, self.blocks, *inputs, in_one_task=alone)
 
+    def narrowed(self, *kinds: str) -> Self:
+        """For a program that reads no other blocks, so that a single task is spared them."""
+        return replace(self, blocks=self.only(*kinds))
+
     def replacing(self, kind: str, blocks: Blocks, **changes: Any) -> Self:
         others = self.only(*(other for other in KINDS if other != kind))
         return replace(self, blocks=others + Blocks(blocks.only(kind).sources), **changes)

@@ -24,6 +24,7 @@ class Owners:
     splitters: Mapping[Axis, pa.Array]
     has_items_table: bool
     events_have_times: bool
+    items_have_times: bool
 
 
 def address_ids(owners: Owners, axis: Axis, home: int, inbox: list[Block]) -> Iterator[Block]:
@@ -55,7 +56,7 @@ def number_items(owners: Owners, owner: int, inbox: list[Block]) -> Iterator[Blo
     stated, first_event = greatest(of_row, rows["age"], np.nan), greatest(of_event, events["earliest"], np.nan)
     first_event[~marked(of_event[events["has_weight"]]) | (not owners.events_have_times)] = np.nan
     age = np.nan_to_num(np.fmax(stated, first_event), nan=np.inf, posinf=np.inf)
-    sampled, is_early = marked(of_row[rows["sampled"]]), listed & consumed & (age != stated)
+    sampled, is_early = marked(of_row[rows["sampled"]]), listed & consumed & (age != stated) & owners.items_have_times
     is_known = (consumed | (created & sampled)) & ~marked(of_row[rows["excluded"]])
 
     seen = {"item_id": ids, "creator_id": take(creators, other), "other_creator_id": take(creators, creator)}

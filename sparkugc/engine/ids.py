@@ -28,11 +28,16 @@ def take(ids: pa.Array, places: Array) -> pa.Array:
 
 def send_by_id(splitters: pa.Array, kind: str, sender: int, ids: pa.Array, rows: Arrays) -> Iterator[Block]:
     """A block for each range of ids. `splitters` has the lowest id of every range but the first."""
-    ranges = (
-        pc.search_sorted(splitters.cast(ids.type), ids, side="right").to_numpy()
-        if len(splitters)
-        else np.zeros(len(ids), int)
-    )
+    if pa.types.is_decimal(ids.type):
+        # Arrow can sort decimals, but not search them.
+        _, (bounds, places) = factorize(splitters, ids)
+        ranges = np.searchsorted(bounds, places, side="right")
+    else:
+        ranges = (
+            pc.search_sorted(splitters.cast(ids.type), ids, side="right").to_numpy()
+            if len(splitters)
+            else np.zeros(len(ids), int)
+        )
     for to, chosen in split_by_part(ranges, len(splitters) + 1):
         yield Block(to, kind, sender, select_rows(rows, chosen))
 

@@ -118,6 +118,8 @@ class Table:
         schema = to_arrow_schema(self.schema)
         task = partial(workers.write_table, self.step, self.inboxes, schema, folder, constants)
         self.rows.mapInArrow(partial(as_task, task), BLOCK_SCHEMA).collect()
+        for draft_of_a_killed_task in folder.glob(".*"):
+            draft_of_a_killed_task.unlink(missing_ok=True)
         if not any(folder.glob("*.parquet")):
             write_parquet(folder / "part-00000.parquet", schema, constants, ())
 

@@ -24,7 +24,7 @@ class Features:
         self._made: dict[tuple[str, object], Blocks] = {}
         self._locks: dict[tuple[str, object], Lock] = {}
 
-    def on(self, log: IndexedLog) -> Features:
+    def on(self, log: IndexedLog) -> "Features":
         """For the same log on another engine, which holds whatever is not computed yet."""
         other = Features(log, self._settings)
         other._made |= self._made

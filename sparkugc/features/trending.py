@@ -7,6 +7,7 @@ import numpy as np
 
 from sparkugc.data.log import IndexedLog
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, one, read_message
+from sparkugc.engine.discounts import discount
 from sparkugc.engine.engine import Blocks
 
 # In days: from 45 minutes to three years.
@@ -101,7 +102,7 @@ def _choose_half_life(partition: int, inbox: list[Block]) -> Iterator[Block]:
     rows = joined(inbox)["rows"]
     trial, _, _, gained = rows[np.lexsort(rows.T[2::-1])].T
     rank = np.arange(len(trial)) - np.searchsorted(trial, trial)
-    gain = gained * (rank < LIST_LENGTH) / np.log2(rank + 2)
+    gain = gained * discount(rank, LIST_LENGTH)
     merit = np.bincount(trial.astype(np.int64) % len(HALF_LIVES), gain, len(HALF_LIVES))
     # Neighbouring half-lives are nearly the same rule, so averaging with them takes out luck.
     merit = np.convolve(np.pad(merit, 1, "edge"), [1, 2, 1], "valid")

@@ -24,12 +24,14 @@ class Workspace:
     def __init__(self, storage: Storage, run_id: str, key: str) -> None:
         self._storage, self._own, self._earlier = storage, f"{FOLDER}/{run_id}", list[str]()
         self._folders: dict[str, str] = {}
+        others = []
         for folder in (f"{FOLDER}/{name}" for name in storage.children(FOLDER)):
             file = f"{folder}/{DESCRIPTION}"
             if storage.exists(file) and json.loads(storage.read(file) or "{}").get("key") == key:
                 self._earlier.append(folder)
             else:
-                self._remove(folder)
+                others.append(folder)
+        self._remove(*others)
         if self.is_resumed:
             log.info("Resuming the work of an unfinished run with the same input and settings.")
         storage.write(f"{self._own}/{DESCRIPTION}", json.dumps({"key": key}).encode())
@@ -62,8 +64,7 @@ class Workspace:
         return None
 
     def clear(self) -> None:
-        for folder in (*self._earlier, self._own):
-            self._remove(folder)
+        self._remove(*self._earlier, self._own)
         if not self._storage.children(FOLDER):
             self._storage.delete(FOLDER)
 
@@ -72,7 +73,10 @@ class Workspace:
             self.recorded(name)
         return f"{self._folders.setdefault(name, self._own)}/{name}.blocks"
 
-    def _remove(self, folder: str) -> None:
-        # First, since an object store deletes a folder file by file.
-        self._storage.delete(f"{folder}/{DESCRIPTION}")
-        self._storage.delete(folder)
+    def _remove(self, *folders: str) -> None:
+        # The descriptions first, since an object store deletes a folder file by file. A later run's before an earlier
+        # one's, on whose results it may rest.
+        for folder in reversed(folders):
+            self._storage.delete(f"{folder}/{DESCRIPTION}")
+        for folder in folders:
+            self._storage.delete(folder)

@@ -114,7 +114,7 @@ def test_executors_killed_during_training_and_scoring_change_nothing(cluster, tm
             process.kill()
 
     with running(submit(url, conf, tmp_path / "out", sys.executable), log, cwd=tmp_path) as job:
-        wait_until(lambda: "from epoch 1" in log.read_text() or job.poll() is not None, 300)
+        wait_until(lambda: list(tmp_path.glob("out/_work/*/train/epoch_1.json")) or job.poll() is not None, 300)
         kill_executor(workers[0])
         assert "train: done" not in log.read_text()
         wait_until(lambda: list(tmp_path.glob("out/_runs/*/recommendations")) or job.poll() is not None, 300)

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from sparkugc.engine.blocks import Array, Block, joined, message
+from sparkugc.engine.discounts import discount, ideal_dcg
 from sparkugc.models.blend.reranker import HIDDEN_UNITS, Reranker, untrained
 from sparkugc.models.blend.signals import SIGNALS
 from sparkugc.models.factors.optimizers import Adam
@@ -35,12 +36,10 @@ class Examples:
     relevant: Array  # each list's labels, among its candidates or not
 
     def ndcg(self, reranker: Reranker, lists: Array) -> Array:
-        gains = 1 / np.log2(np.arange(CUTOFF) + 2)
         found = np.zeros(len(lists))
         for place, (hits, scores) in enumerate(self._scored(reranker, lists)):
-            top = hits[np.argsort(-scores, kind="stable")[:CUTOFF]] > 0
-            found[place] = top @ gains[: len(top)]
-        return found / np.cumsum(gains)[np.minimum(self.relevant[lists], CUTOFF) - 1]
+            found[place] = discount(np.flatnonzero(hits[np.argsort(-scores, kind="stable")]), CUTOFF).sum()
+        return found / ideal_dcg(self.relevant[lists], CUTOFF)
 
     def loss(self, reranker: Reranker, lists: Array) -> float:
         scored = ((hits, scores - scores.max()) for hits, scores in self._scored(reranker, lists))
@@ -85,12 +84,9 @@ def _validate(
         name: Reranker.weighing({f"{source}_rank": 1, "abcprec_score": 1e-3}) for name, source in ranks.items()
     }
     found = {name: examples.ndcg(each, lists) for name, each in ({"blend": reranker} | components).items()}
-    ideal = np.cumsum(1 / np.log2(np.arange(CUTOFF) + 2))
     relevant, eligible = examples.relevant[lists], np.maximum(eligible[lists], examples.relevant[lists])
     best = max(components, key=lambda name: found[name].mean())
-    found["chance"] = (
-        relevant / eligible * ideal[np.minimum(eligible, CUTOFF) - 1] / ideal[np.minimum(relevant, CUTOFF) - 1]
-    )
+    found["chance"] = relevant / eligible * ideal_dcg(eligible, CUTOFF) / ideal_dcg(relevant, CUTOFF)
     figures = {f"{name}_ndcg@{CUTOFF}": float(values.mean()) for name, values in found.items()}
     figures["blend_lists"] = len(lists)
     # One list, or several that score alike, say nothing of the spread. An error of 0 would claim certainty.

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
+from math import isqrt
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ from sparkugc.models.blend.scorer import BlendCatalogue, BlendScorer
 from sparkugc.models.factors.equations import Abcprec
 from sparkugc.models.factors.model import FactorRecommender, as_fitted, starting_blocks, warm_plan, with_lineage
 from sparkugc.models.factors.plan import Plan
-from sparkugc.models.factors.trainer import VECTOR_TABLES, make_plan, train
+from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, make_plan, train
 from sparkugc.models.factors.training_set import TrainingSet
 from sparkugc.models.naive_bayes.model import FIGURES as NAIVE_BAYES_FIGURES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
@@ -183,7 +184,7 @@ class Fitting:
         with_vectors: bool = True,
     ) -> Blocks:
         program = partial(train, plan, replace(chosen, latest_share=self.latest_share), with_vectors)
-        return log.compute(
+        return log.narrowed(*TRAINING_KINDS).compute(
             name, program, features.only("role_similarity"), start or Blocks(), alone=plan.partitions == 1
         )
 
@@ -202,7 +203,8 @@ class Fitting:
         figures = {**components.figures, "mean_coverage": features.figures["mean_coverage"]}
         components = components.only(*COMPONENT_TABLES[:4]) + features.only("coverage", "role_similarity")
         sources, examples, labels, in_pool = _sources(log, self.settings, figures), Blocks(), 0, 0
-        at_once = max(SNAPSHOT_ITEMS // min(log.items.count, pool_size(log)), 1)
+        # Each snapshot may bring items of its own, and every item has a row for each snapshot.
+        at_once = max(SNAPSHOT_ITEMS // log.items.count, isqrt(SNAPSHOT_ITEMS // pool_size(log)), 1)
         for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
             inner, plan = (
                 log.scope(str(number)),

@@ -69,7 +69,8 @@ def with_random_last_day(log: IndexedLog, seed: int) -> tuple[IndexedLog, list[S
 def _count_days(first: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
     pairs = one(inbox, "pairs")
     recent = Ragged(pairs["starts"], {"age": pairs["age"]}).where(pairs["age"] <= first)
-    day = np.floor(first - recent.columns["age"].astype(float)).astype(np.int64)
+    # In single precision, an age that equals `first` may lie just above it.
+    day = np.floor(first - recent.columns["age"].astype(float)).astype(np.int64).clip(min=0)
     counts = np.bincount(day)
     days = np.flatnonzero(counts)[-MOST_DAYS:]
     kept = day >= days.min(initial=BEFORE_ANY_LOG)

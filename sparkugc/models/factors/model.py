@@ -15,7 +15,7 @@ from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted, Recommender, TrainingHistory
 from sparkugc.models.factors.equations import FACTOR_MODELS
 from sparkugc.models.factors.plan import STATE_TABLES, Plan
-from sparkugc.models.factors.trainer import VECTOR_TABLES, make_plan, model_tables, train
+from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, make_plan, model_tables, train
 from sparkugc.models.factors.training_set import TrainingSet
 from sparkugc.models.warm_start import lineage, share_new_to, validated_on_new
 from sparkugc.retrieval import approximate
@@ -39,7 +39,7 @@ class FactorRecommender(Recommender):
         log, model = features.log, FACTOR_MODELS[self.name](settings.model.dimensions)
         plan, similarity = make_plan(log, model, settings), features.role_similarity if model.bridged else Blocks()
         inputs = features.popularity.only("consumption"), similarity, starting_blocks(start)
-        found = log.compute("train", partial(_fit, plan), *inputs, alone=plan.partitions == 1)
+        found = log.narrowed(*TRAINING_KINDS).compute("train", partial(_fit, plan), *inputs, alone=plan.partitions == 1)
         return as_fitted(self.name, model_tables(model), found)
 
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:

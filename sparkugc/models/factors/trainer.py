@@ -18,6 +18,8 @@ from sparkugc.models.factors.training_set import TrainingSet, send_pairs
 
 # Each further partition adds traffic and slows convergence a little, so one takes about this many.
 PAIRS_PER_PARTITION = 1_600_000
+# What training reads of the log.
+TRAINING_KINDS = ("pairs", "items")
 VECTOR_TABLES = ("user_vectors", "item_vectors")
 
 

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from sparkugc.engine.blocks import Array, Arrays
+from sparkugc.engine.discounts import discount
 from sparkugc.models.factors.rows import HeldRows
 
 # A rank is estimated against about this many items, favouring the popular ones, which decide the
@@ -18,7 +19,7 @@ def validate(held: HeldRows, user: Array, item: Array, held_out: Array, mass: Ar
     ranks, unconsumed = _estimated_ranks(held, user, item, held_out, mass, popularity)
     return {
         "validated": np.array(len(ranks)),
-        f"ndcg@{LIST_LENGTH}": np.array(np.sum((ranks < LIST_LENGTH) / np.log2(2 + ranks), dtype=np.float64)),
+        f"ndcg@{LIST_LENGTH}": np.array(np.sum(discount(ranks, LIST_LENGTH), dtype=np.float64)),
         "auc": np.array(np.sum(1 - ranks / np.maximum(unconsumed, 1))),
     }
 

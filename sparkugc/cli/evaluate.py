@@ -1,23 +1,20 @@
-"""The commands that compare and tune models. They lock the output only to publish, so nightly runs go on."""
+"""`evaluate`: compare models. It locks the output only to publish, so nightly runs go on."""
 
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from sparkugc.config.secrets import HIDDEN, settings_toml
 from sparkugc.errors import OutputBusyError
 from sparkugc.evaluation.report import render_report
-from sparkugc.evaluation.tuning import tuned_settings
-from sparkugc.evaluation.verdict import counted, verdict
+from sparkugc.evaluation.verdict import verdict
 from sparkugc.output.layout import report_file
 from sparkugc.output.output import check_writable, existing_output, open_output
 from sparkugc.output.publication import publishing
-from sparkugc.output.runs import RunRecord, new_run
+from sparkugc.output.runs import new_run
 from sparkugc.output.storage import Storage
 from sparkugc.pipeline.night import Night, read_community
 from sparkugc.progress import log
 
-TUNED_FILE = "tuned.toml"
 RETRY_SECONDS = 15
 
 
@@ -42,25 +39,6 @@ def evaluate(night: Night) -> None:
             publication.add(table, frame)
         storage.write(report, page.encode())
     print(f"Report: {storage.url(report)}")
-
-
-def tune(night: Night) -> None:
-    check_writable(night.spark, night.settings)
-    with read_community(night, RunRecord()) as community:
-        found = community.tune()
-    # A name is the user's text, and must not be able to end its comment.
-    lines = (
-        f"# {tuned.name!a}: {tuned.metric} {tuned.value:.4f} after {tuned.trials} trials, "
-        f"{tuned.untuned_value:.4f} as given, on {counted(tuned.test_users, tuned.test_pairs)}\n"
-        for tuned in found
-    )
-    text = "".join(lines) + "\n" + settings_toml(tuned_settings(night.settings, found))
-    print(text, end="")
-    storage = open_output(night.spark, night.settings).storage
-    storage.write(TUNED_FILE, text.encode())
-    log.info("Wrote %s.", storage.url(TUNED_FILE))
-    if HIDDEN in text:
-        log.warning("Secrets in it are replaced by %s. Give them again with --set.", HIDDEN)
 
 
 @contextmanager

@@ -1,0 +1,44 @@
+"""The commands and their arguments."""
+
+from argparse import ArgumentParser
+from importlib.metadata import version
+
+JOBS = {
+    "run": "the nightly job: features, training and lists",
+    "features": "publish the four feature tables",
+    "train": "fit and store the model",
+    "recommend": "publish lists from the newest stored model",
+    "backfill": "the nightly job for each date of a range",
+    "rollback": "publish an earlier run's tables again",
+    "check": "validate the settings, the input and the executors, and estimate the cost",
+    "evaluate": "compare models offline, and write a report",
+    "tune": "search for better settings, and write them as TOML",
+    "sql": "query the published tables",
+}
+GATED = ("run", "features", "train", "recommend", "backfill", "rollback")
+
+
+def build_parser() -> ArgumentParser:
+    parser = ArgumentParser(prog="sparkugc", description="Batch recommendations for user-generated content.")
+    parser.add_argument("--version", action="version", version=version("sparkugc"))
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, purpose in JOBS.items():
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.add_argument("conf", metavar="CONF.toml")
+        if name in GATED:
+            redo = ", and run finished dates again" if name == "backfill" else ""
+            command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
+        if name not in ("backfill", "rollback"):
+            command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
+        command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
+    backfill = commands.choices["backfill"]
+    backfill.add_argument("--from", dest="first", metavar="YYYY-MM-DD", required=True)
+    backfill.add_argument("--to", metavar="YYYY-MM-DD", required=True, help="the last date, which is included")
+    backfill.add_argument("--dry-run", action="store_true", help="only print what would be run")
+    commands.choices["rollback"].add_argument("--to", metavar="RUN_ID", required=True)
+    sql = commands.choices["sql"]
+    sql.add_argument("query", metavar="QUERY")
+    sql.add_argument("--format", choices=["table", "csv"], default="table")
+    demo = commands.add_parser("demo", help="run the job on a generated community")
+    demo.add_argument("folder", metavar="DIR", nargs="?", default="sparkugc-demo")
+    return parser
