@@ -15,7 +15,9 @@ from sparkugc.data.numbering import Owners, address_ids, number_items, number_us
 from sparkugc.engine.blocks import Array, Block, joined, of_kind, one, read_message, report, select_rows
 from sparkugc.engine.engine import Blocks, Engine
 from sparkugc.engine.sparse import distinct_sorted
+from sparkugc.errors import InputError
 
+MOST_IDS = 2**31 - 1
 AXES: tuple[Axis, ...] = ("user", "item")
 
 
@@ -67,6 +69,9 @@ def _balanced(engine: Engine, numbered: Blocks, tasks: int) -> Numbers:
         return np.cumsum([0, *(int(each[figure]) for each in of_kind(numbered.reports, axis))])
 
     offsets, work = ({axis: before_each(axis, figure) for axis in AXES} for figure in ("known", "work"))
+    for axis in AXES:
+        if offsets[axis][-1] > MOST_IDS:
+            raise InputError(f"The input has {offsets[axis][-1]:,} {axis}s. The limit is {MOST_IDS:,}.")
     count = partition_count(int(work["user"][-1]), int(offsets["item"][-1]))
     cut = engine.keep(
         "cuts", engine.run(partial(_count_below_cuts, work, count), tasks, numbered.only("user_work", "item_work"))
