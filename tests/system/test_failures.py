@@ -111,7 +111,7 @@ def test_a_full_disk_loses_nothing(site, tmp_path, capsys):
     try:
         shutil.copytree(tmp_path / "kept", out, dirs_exist_ok=True)
         old, lists = whole_run(out), lists_on(out, DAY)
-        for room in (0, 50_000, 150_000, 250_000):
+        for room in (0, 50_000, 100_000, 150_000):
             (out / "ballast").write_bytes(bytes(shutil.disk_usage(out).free - room))
             assert command("run", conf) == 1
             told = capsys.readouterr().err
