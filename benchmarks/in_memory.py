@@ -27,7 +27,11 @@ def timed_fit(log, held_out_share=0, engine=None, **settings):
         Abcprec(DIMENSIONS), len(log.user_ids), len(log.item_ids), len(log.user), **{"partitions": 1} | settings
     )
     factors, history = fit_arrays(plan, log.user, log.item, log.creator, sim, held_out, engine)
-    return time.perf_counter() - started, [factors[name] for name in ("consumer_vector", "vector", "bias")], history
+    return (
+        time.perf_counter() - started,
+        [factors[name].astype(np.float32) for name in ("consumer_vector", "vector", "bias")],
+        history,
+    )
 
 
 def ndcg_of_vectors(site, queries, keys, biases):
