@@ -132,8 +132,8 @@ def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkey
 
     monkeypatch.setattr(Checkpoints, "write", measuring)
     before = cached()
-    lists_of(*random_log(0).frames(spark), model={"name": "abcprec"}, train={"partitions": 2, "epochs": 8})
-    assert max(depths.count(depth) for depth in depths) >= 7
+    lists_of(*random_log(0).frames(spark), model={"name": "abcprec"}, train={"partitions": 2, "epochs": 9})
+    assert max(depths.count(depth) for depth in depths) >= 8
     assert cached() <= before
 
 
