@@ -22,10 +22,12 @@ lazy from sparkugc.cli.evaluate import evaluate
 lazy from sparkugc.cli.tune import tune
 lazy from sparkugc.engine.connectors import session_defaults
 lazy from sparkugc.engine.session import has_jvm_ended, sql_settings, start_spark
+lazy from sparkugc.models.factors.equations import factor_model_of
 lazy from sparkugc.output.output import open_output
 lazy from sparkugc.output.query import print_query
 lazy from sparkugc.pipeline import night as pipeline
 lazy from sparkugc.pipeline.backfill import backfill
+lazy from sparkugc.pipeline.executors import start_workers
 lazy from sparkugc.pipeline.rollback import rollback
 
 MAX_BACKFILL_DATES = 4000
@@ -99,7 +101,9 @@ def _dispatch(options: Namespace, settings: Settings) -> None:
     if (day - first).days >= MAX_BACKFILL_DATES:
         raise InputError(f"--from {first} and --to {day} span more than the limit of {MAX_BACKFILL_DATES:,} dates.")
 
-    spark = start_spark(settings.spark, session_defaults(settings))
+    trains = name in ("run", "train", "backfill", "evaluate", "tune") and factor_model_of(settings.model.name)
+    spark = start_spark(settings.spark, session_defaults(settings), "sparkugc.pipeline.daemon" if trains else None)
+    start_workers(spark)
     if name == "sql":
         with sql_settings(spark, {"spark.sql.session.timeZone": settings.timezone}):
             print_query(open_output(spark, settings, may_create=False), options.query, options.format, sys.stdout)

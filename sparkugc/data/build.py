@@ -47,8 +47,13 @@ from sparkugc.engine.ids import factorize, from_text
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import SparkEngine
 
-# The session's batches are sized for rows of 16 KB.
-SCANNING = {"spark.sql.execution.arrow.maxRecordsPerBatch": "16384"}
+SCANNING = {
+    # The session's batches are sized for rows of 16 KB.
+    "spark.sql.execution.arrow.maxRecordsPerBatch": "16384",
+    # About one chunk of events for each task. By default a task would take several, and leave a cluster idle.
+    "spark.sql.files.maxPartitionBytes": "32m",
+    "spark.sql.files.openCostInBytes": "512k",
+}
 
 
 def start_of(day: date, timezone: str) -> datetime:

@@ -23,6 +23,12 @@ def to_bytes(arrays: Arrays) -> pa.Buffer:
     for name, array in arrays.items():
         if isinstance(array, np.ndarray):
             layouts[name] = array.dtype.str, array.shape
+            # Most logs give all events one weight.
+            array = (
+                array[:1]
+                if array.ndim == 1 and (array[::97] == array[:1]).all() and (array == array[:1]).all()
+                else array
+            )
             array = pa.array(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
         columns[name] = pa.LargeListArray.from_arrays([0, len(array)], array)
     batch, sink = pa.record_batch(columns, metadata={"numpy": json.dumps(layouts)}), pa.BufferOutputStream()
@@ -38,7 +44,8 @@ def from_bytes(payload: bytearray | mmap) -> Arrays:
     for name, (dtype, shape) in json.loads(batch.schema.metadata[b"numpy"]).items():
         # Arrow's own views are read-only, for which numba would compile every loop a second time.
         offset = arrays[name].buffers()[1].address - whole.address if len(arrays[name]) else 0
-        arrays[name] = np.ndarray(shape, dtype, payload, offset)
+        stored = np.frombuffer(payload, dtype, len(arrays[name]) // np.dtype(dtype).itemsize, offset)
+        arrays[name] = np.full(shape, stored[0]) if len(stored) == 1 else stored.reshape(shape)
     return arrays
 
 

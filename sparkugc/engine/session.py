@@ -54,10 +54,13 @@ TUNING = {
 }
 
 
-def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | None = None) -> SparkSession:
+def start_spark(
+    properties: Mapping[str, str], defaults: Mapping[str, str] | None = None, daemon: str | None = None
+) -> SparkSession:
     """The caller's session under spark-submit or in a notebook; else one sized to this machine.
 
-    `defaults` and the tuning are for a new session, where the caller has not set them.
+    `defaults` and the tuning are for a new session, where the caller has not set them. `daemon` is the module
+    that forks the Python workers of an embedded one.
     """
     if not SparkSession.getActiveSession():
         if "PYSPARK_GATEWAY_PORT" in os.environ:
@@ -66,7 +69,8 @@ def start_spark(properties: Mapping[str, str], defaults: Mapping[str, str] | Non
         else:
             check_installed_java()
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-            given, properties = {}, {**_embedded_properties(properties), **properties}
+            forking = {"spark.python.daemon.module": daemon} if daemon else {}
+            given, properties = {}, {**_embedded_properties(properties), **forking, **properties}
         check_iceberg_jar({**given, **properties})
         usual = {**TUNING, **_local_tuning({**given, **properties}.get("spark.master", "")), **(defaults or {})}
         properties = {**{name: value for name, value in usual.items() if name not in given}, **properties}

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import starmap
 from operator import or_
 from pathlib import Path
-from typing import Any, Protocol
 from uuid import uuid4
 
 from pyspark import Accumulator, AccumulatorParam, Broadcast
@@ -26,59 +26,12 @@ from sparkugc.engine.blocks import DRIVER, Arrays, Block, read_message
 from sparkugc.engine.engine import Blocks, Engine, Program, Shared, Source, Step
 from sparkugc.engine.files import BlockFolder, load_group, write_parquet
 from sparkugc.engine.serialization import SCHEMA, decode, from_bytes, to_bytes
-from sparkugc.engine.session import drop_checkpoint
+from sparkugc.engine.stores import Kept, Store, temporary_store
 from sparkugc.engine.tasks import as_task
 from sparkugc.engine.workers import Inboxes, Reader, Reports, TableStep
 from sparkugc.progress import Progress
 
 BLOCK_SCHEMA = from_arrow_schema(SCHEMA)
-
-
-class Store(Protocol):
-    """Where kept results lie. A record says that the result of its name is finished, and outlasts the result."""
-
-    def local_folder(self, name: str) -> Path | None:
-        """Where tasks can open it by its path. Otherwise it is written and read as a frame."""
-
-    def write(self, name: str, frame: DataFrame) -> DataFrame: ...
-    def read(self, name: str, schema: StructType) -> DataFrame: ...
-    def delete(self, name: str, frame: Callable[[], DataFrame]) -> None: ...
-    def record(self, name: str, content: Any) -> None: ...
-    def recorded(self, name: str) -> Any: ...
-
-
-class Checkpoints:
-    """In the executors, so nothing is found by a later application."""
-
-    def local_folder(self, name: str) -> None:
-        return None
-
-    def write(self, name: str, frame: DataFrame) -> DataFrame:
-        return frame.localCheckpoint()
-
-    def read(self, name: str, schema: StructType) -> DataFrame:
-        raise KeyError(name)
-
-    def delete(self, name: str, frame: Callable[[], DataFrame]) -> None:
-        drop_checkpoint(frame())
-
-    def record(self, name: str, content: Any) -> None:
-        return
-
-    def recorded(self, name: str) -> Any:
-        return None
-
-
-@dataclass(frozen=True, eq=False)
-class Kept:
-    name: str
-    folder: Path | None
-    # Called at first use, so that a resumed run never looks for a result that has been freed.
-    read: Callable[[], DataFrame]
-
-    @cached_property
-    def frame(self) -> DataFrame:
-        return self.read()
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,7 +81,7 @@ class SparkEngine(Engine):
     def __init__(
         self, spark: SparkSession, store: Store | None = None, progress: Progress | None = None, prefix: str = ""
     ) -> None:
-        self.spark, self._store, self._prefix = spark, store or Checkpoints(), prefix
+        self.spark, self._store, self._prefix = spark, store or temporary_store(spark), prefix
         self.progress = progress or Progress()
         self._kept: list[Kept] = []
         self._broadcasts: list[Broadcast[list[Block]]] = []
@@ -152,6 +105,7 @@ class SparkEngine(Engine):
         name = self._prefix + name
         reports, kept = self._store.recorded(name), self._finished(name)
         if reports is None:
+            blocks = replace(blocks, sources=tuple(map(self._from_folder, starmap(Source, _by_result(blocks).items()))))
             if kept.folder:
                 self._save(kept.folder, blocks)
             else:
@@ -194,7 +148,7 @@ class SparkEngine(Engine):
 
     def close(self) -> None:
         # Results in the lake stay, for a run that resumes this one.
-        self._free(lambda kept: isinstance(self._store, Checkpoints))
+        self._free(lambda kept: not self._store.outlasts_engine)
         self._unshare()
 
     def compute(self, name: str, program: Program, *inputs: Blocks, in_one_task: bool = False) -> Blocks:
@@ -239,8 +193,14 @@ class SparkEngine(Engine):
         channel: Accumulator[Reports] = self.spark.sparkContext.accumulator({}, _ByAddress())
         return Blocks((Source(Pending(rows, reader, [*_channels(given), channel])),))
 
+    def _from_folder(self, source: Source) -> Source:
+        """A result that lies in a folder is copied by a task for each of its receivers."""
+        if not (isinstance(source.data, Kept) and source.data.folder):
+            return source
+        return self.run(workers.unchanged, len(list(source.data.folder.iterdir())) or 1, Blocks((source,))).sources[0]
+
     def _finished(self, name: str) -> Kept:
-        return Kept(name, self._store.local_folder(name), partial(self._store.read, name, BLOCK_SCHEMA))
+        return Kept(name, self._store.local_folder(name), partial(self._store.read, name))
 
     def _deliver(self, tasks: int, given: Blocks) -> DataFrame:
         frames, turns = list(_frames(given)), [self._turns(tasks)] if _folders(given) else []
@@ -267,7 +227,7 @@ class SparkEngine(Engine):
             scope._free(is_done)
         for kept in [kept for kept in self._kept if is_done(kept)]:
             self._kept.remove(kept)
-            self._store.delete(kept.name, kept.read)
+            self._store.delete(kept)
 
     def _unshare(self) -> None:
         for scope in list(self._scopes):

@@ -50,6 +50,10 @@ def pass_on(task: int, batches: Batches) -> list[Block]:
     return decode(batches)
 
 
+def unchanged(partition: int, inbox: list[Block]) -> list[Block]:
+    return inbox
+
+
 def run_step(step: Step, given: Inboxes, task: int, batches: Batches) -> Iterator[Block]:
     for partition, inbox in given(batches):
         yield from step(partition, inbox)

@@ -49,7 +49,7 @@ class Features:
     def cooccurrence(self, settings: NaiveBayes) -> Blocks:
         inputs = self.popularity, self.coverage if settings.panel < 1 else Blocks()
         variant = settings.panel, settings.max_history, settings.neighbours
-        return self._once("cooccurrence", partial(cooccurrence, settings, None), *inputs, variant=variant)
+        return self._once("cooccurrence", partial(cooccurrence, settings), *inputs, variant=variant)
 
     def table(self, name: str, settings: NaiveBayes) -> Blocks:
         return self.cooccurrence(settings) if name == "cooccurrence" else getattr(self, name)

@@ -20,15 +20,25 @@ from sparkugc.features.popularity import popularity_before
 from sparkugc.features.sample import is_sampled, sampled_share
 
 
-def cooccurrence(
+def cooccurrence(settings: NaiveBayes, log: IndexedLog, popularity: Blocks, coverage: Blocks) -> Blocks:
+    """Two item tables: `cooccurrence` has item (j), given_item (i) and users (C_ij), after pruning. `item_totals` has
+    consumers, panel_consumers (C_ii) and companions (M_i), before it."""
+    panel = sample_panel(settings, None, log, popularity, coverage)
+    counts = log.engine.keep("counts", count_neighbours(settings, log, panel, Blocks()))
+    return (counts + panel.only("item_totals")).with_figures(neighbours=counts.totals("sums")["neighbours"])
+
+
+def count_neighbours(settings: NaiveBayes, log: IndexedLog, panel: Blocks, index: Blocks) -> Blocks:
+    """Of all items, or of those in an `index`. The sampled histories are shared, and a task counts one item at a time
+    and keeps only the best, so unpruned pairs are never held or sent."""
+    shared, share = log.engine.share(panel.only("histories", "counted")), panel.figures["cooccurrence_sample"]
+    return log.run(partial(_count, settings.with_neighbours().neighbours, share, shared), panel.only("counted"), index)
+
+
+def sample_panel(
     settings: NaiveBayes, now: float | None, log: IndexedLog, popularity: Blocks, coverage: Blocks
 ) -> Blocks:
-    """As of `now` days before the cut, if that is given. `coverage` is needed only for a panel of some users.
-
-    Two item tables: `cooccurrence` has item (j), given_item (i) and users (C_ij), after pruning. `item_totals` has
-    consumers, panel_consumers (C_ii) and companions (M_i), before it. The sampled histories are shared, and a task
-    counts one item at a time and keeps only the best, so unpruned pairs are never held or sent.
-    """
+    """As of `now` days before the cut, if that is given. `coverage` is needed only for a panel of some users."""
     share, panel = sampled_share(log), Blocks()
     if settings.panel < 1:
         # In floats, 0.1 × 30 is a little over 3.
@@ -37,14 +47,10 @@ def cooccurrence(
     sample = log.keep("sample", partial(_sample_histories, settings.max_history, share, now), log.only("pairs"), panel)
     consumers = popularity.only("popularity") if now is None else popularity_before(log, popularity, now)
     totals = log.keep("totals", partial(_add_up, share), sample.only("sums"), consumers)
-    shared = log.engine.share(sample.only("histories") + totals.only("counted"))
-    counts = log.keep(
-        "counts", partial(_count, settings.with_neighbours().neighbours, share, shared), totals.only("counted")
-    )
-    sums = sample.totals("sums") + totals.totals("sums") + counts.totals("sums")
-    figures: dict[str, float] = {name: sums[name] for name in ("consumers", "pairs", "neighbours")}
+    sums = sample.totals("sums") + totals.totals("sums")
+    figures: dict[str, float] = {name: sums[name] for name in ("consumers", "pairs")}
     figures |= {"mean_companions": sums["companions"] / max(sums["panel_consumers"], 1), "cooccurrence_sample": share}
-    return (counts + totals.only("item_totals")).with_figures(**figures)
+    return (sample.only("histories") + totals).with_figures(**figures)
 
 
 def share_counted_items(log: IndexedLog, found: Blocks) -> Shared:
@@ -122,19 +128,20 @@ def _count(
     ranked = np.argsort(-items["consumers"], kind="stable")
     rank = np.empty(len(ranked), np.int32)
     rank[ranked] = np.arange(len(ranked))
-    own, starts, place = (
-        one(inbox, "counted"),
-        np.append(0, np.cumsum(histories["length"])),
-        find(items["item"], histories["item"]),
-    )
-    first = int(np.searchsorted(items["item"], log.items.first(partition)))
-    here = np.flatnonzero((place >= first) & (place < first + len(own["item"])))
-    consumers = compress(place[here] - first, np.searchsorted(starts, here, side="right") - 1, len(own["item"]))
+    own, starts = one(inbox, "counted").arrays, np.append(0, np.cumsum(histories["length"]))
+    for index in of_kind(inbox, "index"):
+        own = select_rows(own, find(index["item"], own["item"]) >= 0)
+    place, own_place = find(items["item"], histories["item"]), find(items["item"], own["item"])
+    is_own = np.zeros(len(rank), bool)
+    is_own[own_place] = True
+    here = np.flatnonzero(is_own[place])
+    user = np.searchsorted(starts, here, side="right") - 1
+    consumers = compress(find(own_place, place[here]), user, len(own_place))
 
     room = np.minimum(own["companions"], min(limit or len(rank), len(rank)))
     heap_starts = np.append(0, np.cumsum(room))
     heaps = np.full(heap_starts[-1], EMPTY)
-    _count_neighbours(heaps, heap_starts, rank[first:], *consumers, starts, rank[place].view(np.uint32), len(rank))
+    _count_neighbours(heaps, heap_starts, rank[own_place], *consumers, starts, rank[place].view(np.uint32), len(rank))
     found = heaps != EMPTY
     counts, ranks = unpack_keys(heaps[found])
     rows = {"item": np.repeat(own["item"], room)[found], "given_item": items["item"][ranked[ranks]]}

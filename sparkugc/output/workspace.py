@@ -4,22 +4,24 @@ Each is known by its name. A run that finds the folders of equal ones reads what
 """
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructType
 
+from sparkugc.engine.spark import BLOCK_SCHEMA
+from sparkugc.engine.stores import Kept, Store, deleter, finish_deleting
 from sparkugc.output.storage import Storage
 from sparkugc.progress import log
 
 FOLDER, DESCRIPTION = "_work", "run.json"
 
 
-class Workspace:
+class Workspace(Store):
     """The caller holds the output's lock. Each run writes to a folder of its own, because one that has lost the lock
     may still have tasks that write."""
+
+    outlasts_engine = True
 
     def __init__(self, storage: Storage, run_id: str, key: str) -> None:
         self._storage, self._own, self._earlier = storage, f"{FOLDER}/{run_id}", list[str]()
@@ -45,13 +47,13 @@ class Workspace:
 
     def write(self, name: str, frame: DataFrame) -> DataFrame:
         self._storage.write_table(frame, self._table(name))
-        return self.read(name, frame.schema)
+        return self.read(name)
 
-    def read(self, name: str, schema: StructType) -> DataFrame:
-        return self._storage.read_table(self._table(name), schema=schema)
+    def read(self, name: str) -> DataFrame:
+        return self._storage.read_table(self._table(name), schema=BLOCK_SCHEMA)
 
-    def delete(self, name: str, frame: Callable[[], DataFrame]) -> None:
-        self._storage.delete(self._table(name))
+    def delete(self, kept: Kept) -> None:
+        deleter.submit(self._storage.delete, self._table(kept.name))
 
     def record(self, name: str, content: Any) -> None:
         self._storage.write(f"{self._own}/{name}.json", json.dumps(content).encode())
@@ -64,6 +66,7 @@ class Workspace:
         return None
 
     def clear(self) -> None:
+        finish_deleting()
         self._remove(*self._earlier, self._own)
         if not self._storage.children(FOLDER):
             self._storage.delete(FOLDER)

@@ -17,7 +17,8 @@ from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.session import count_tasks
-from sparkugc.engine.spark import SparkEngine, Store, Table
+from sparkugc.engine.spark import SparkEngine, Table
+from sparkugc.engine.stores import Store
 from sparkugc.engine.versions import check_spark
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol

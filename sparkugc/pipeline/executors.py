@@ -2,8 +2,10 @@
 
 import platform
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
+from threading import Thread
 from typing import Any
 
 from pyspark.sql import SparkSession
@@ -20,6 +22,17 @@ from sparkugc.errors import InputError
 from sparkugc.models.factors.equations import factor_model_of
 
 LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
+
+
+def start_workers(spark: SparkSession) -> None:
+    """While the driver lists the input. Whatever fails here fails again in the first stage, which reports it."""
+
+    def first_task() -> None:
+        with suppress(Exception):
+            _ask(spark, int, 1)
+
+    if spark.conf.get("spark.python.daemon.module", None):
+        Thread(target=first_task, daemon=True).start()
 
 
 def check_device(spark: SparkSession, settings: Settings) -> None:

@@ -16,6 +16,7 @@ from pyspark.sql import functions as F
 
 from sparkugc.data.reading.columns import FILE, plain_name
 from sparkugc.engine.jvm import hadoop_classes, hadoop_path
+from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError
 
 # An object store answers each request slowly, and many at once.
@@ -36,6 +37,8 @@ WORK_FOLDER = re.compile(
     re.I,
 )
 HIDDEN_FILE = re.compile(r"\..*|_[^=]*|.*\._COPYING_")
+# A job to look files up pays only where each request is slow.
+LISTED_BY_DRIVER = {"spark.sql.sources.parallelPartitionDiscovery.threshold": "10000"}
 STREAM_LOG = "_spark_metadata"
 
 
@@ -50,7 +53,8 @@ class Files:
 
     def load(self, reader: DataFrameReader, file_format: str) -> DataFrame:
         """With the column FILE, and a text column for each partition that the files themselves lack."""
-        frame = reader.option("recursiveFileLookup", True).load(list(map(escape_pattern, self.paths)), file_format)
+        with sql_settings(self.spark, LISTED_BY_DRIVER if self.paths[0].startswith("file:") else {}):
+            frame = reader.option("recursiveFileLookup", True).load(list(map(escape_pattern, self.paths)), file_format)
         file, own = frame.metadataColumn("_metadata")["file_path"], set(map(plain_name, frame.columns))
         lacking = (name for name in self.partitions if plain_name(name) not in own)
         return frame.select("*", *(_partition(file, name) for name in lacking), file.alias(FILE))

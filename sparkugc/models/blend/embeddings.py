@@ -5,6 +5,7 @@ mostly the community that an item is in, which plain means bring out. What decid
 times is finer, and needs least squares.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -64,11 +65,15 @@ def edges_before(log: IndexedLog, pairs: Ragged, works: Ragged, pool: Arrays, no
 def user_means(graph: Graph, user: Array, vectors: Array, items: Array | None) -> Array:
     """From the `items`' embeddings, or before the first sweep from the users' own `vectors` alone."""
     # Faint noise lets a group that is newer than the factor model find a direction of its own.
-    noise = np.random.default_rng(0).standard_normal((NOISE_ROWS, vectors.shape[1]), np.float32)
-    start = unit_length(vectors) + np.float32(NOISE) * noise[user % NOISE_ROWS]
+    start = unit_length(vectors) + np.float32(NOISE) * _noise(vectors.shape[1])[user % NOISE_ROWS]
     if items is None:
         return start
     return unit_length(graph.weights @ items + (np.float32(OUTSIDE_WEIGHT) * graph.outside)[:, None] * start)
+
+
+@cache
+def _noise(width: int) -> Array:
+    return np.random.default_rng(0).standard_normal((NOISE_ROWS, width), np.float32)
 
 
 class LeastSquares(NamedTuple):

@@ -19,7 +19,7 @@ from sparkugc.engine.blocks import Arrays, Block, one, read_message
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import find
 from sparkugc.features.cache import Features
-from sparkugc.features.cooccurrence import cooccurrence
+from sparkugc.features.cooccurrence import sample_panel
 from sparkugc.features.popularity import popularity
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.blend.candidates import Sources
@@ -77,7 +77,7 @@ class BlendRecommender(Recommender):
         )
 
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
-        log, plan = features.log, PoolPlan(settings, fitted.figures, (features.log.idle_days,), False)
+        log, plan = features.log, PoolPlan(settings, fitted.figures, (features.log.idle_days,))
         inputs = fitted.blocks.only(*COMPONENT_TABLES), features.popularity.only("consumption") + features.trending
         pool, others = log.compute("pool", partial(build_pool, plan), *inputs), SharedCatalogue(Shared())
         if pool.figures["shown"] < log.shown_count and (
@@ -190,8 +190,8 @@ class Fitting:
 
     def _count(self, log: IndexedLog, features: Blocks, now: float) -> Blocks:
         return log.compute(
-            "earlier_cooccurrence",
-            partial(cooccurrence, self.counting, now),
+            "earlier_panel",
+            partial(sample_panel, self.counting, now),
             features,
             features.only("coverage"),
             alone=False,
@@ -201,14 +201,18 @@ class Fitting:
         """Its figures are the `network` and its `validation`. Components that have a network go on from it."""
         # One number for each user can rank no item, so today's w(u) and sim(u) give away no label.
         figures = {**components.figures, "mean_coverage": features.figures["mean_coverage"]}
-        components = components.only(*COMPONENT_TABLES[:4]) + features.only("coverage", "role_similarity")
+        components = replace(
+            components.only("user_state", "item_state", "item_totals", "histories", "counted")
+            + features.only("coverage", "role_similarity"),
+            figures=figures,
+        )
         sources, examples, labels, in_pool = _sources(log, self.settings, figures), Blocks(), 0, 0
         # Each snapshot may bring items of its own, and every item has a row for each snapshot.
         at_once = max(SNAPSHOT_ITEMS // log.items.count, isqrt(SNAPSHOT_ITEMS // pool_size(log)), 1)
         for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
             inner, plan = (
                 log.scope(str(number)),
-                PoolPlan(self.settings, figures, tuple(each.now for each in batch), True),
+                PoolPlan(self.settings, figures, tuple(each.now for each in batch), self.counting),
             )
             pool = build_pool(plan, inner, components, features)
             step = partial(

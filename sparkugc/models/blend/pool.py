@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.data.log import IndexedLog
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, report, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import find, look_up
+from sparkugc.features.cooccurrence import count_neighbours
 from sparkugc.features.trending import USUAL_HALF_LIFE
 from sparkugc.models.blend.signals import ItemCounts, add_creator_signals
 from sparkugc.models.blend.sums import describe_creators, item_embeddings, mean_embeddings
@@ -40,7 +41,12 @@ class PoolPlan:
     settings: Settings
     figures: Mapping[str, Any]  # of the component models
     moments: tuple[float, ...]  # in days before the cut, the earliest first
-    is_replay: bool  # no rule then applies
+    # For a replay, to which no rule applies: how to count the neighbours of its items.
+    counting: NaiveBayes | None = None
+
+    @property
+    def is_replay(self) -> bool:
+        return self.counting is not None
 
     def half_life(self, log: IndexedLog) -> float | None:
         return (self.figures["half_life"] or USUAL_HALF_LIFE) if log.has_times else None
@@ -66,8 +72,12 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
     cap = plan.settings.recommend.max_per_creator
     creators = log.run(partial(describe_creators, plan.moments, cap, index), edges, rules, rows.only("creator_vectors"))
     embeddings = item_embeddings(plan.moments, index, log, edges + rows.only("user_model"))
-    own = rows.only("rows", "estimates"), components.only("cooccurrence")
-    pool = log.keep("pool", partial(_assemble, plan, index), *own, creators, embeddings)
+    counts = components.only("cooccurrence")
+    if plan.counting:
+        counts = count_neighbours(plan.counting, log, components, rows.only("index"))
+    pool = log.keep(
+        "pool", partial(_assemble, plan, index), rows.only("rows", "estimates"), counts, creators, embeddings
+    )
 
     labels, eligible = rows.totals("labels"), [int(each["fewest"]) for each in of_kind(pool.reports, "eligible")]
     figures = {

@@ -31,7 +31,7 @@ class ItemCounts:
     def __init__(self, consumption: Arrays, created: Array, now: float, half_life: float | None) -> None:
         self._pairs, self._now, self._half_life = consumption, now, half_life
         past = consumption["age"] > now
-        place, age, size = consumption["place"][past], consumption["age"][past], len(created)
+        place, age, size = consumption["place"][past], consumption["age"][past].astype(float), len(created)
         self._consumers = np.bincount(place, minlength=size)
         self.exists, self.log_trend = np.ones(size, bool), np.log(self._consumers + 0.5)
         if half_life:
@@ -82,7 +82,7 @@ def user_signals(users: Arrays, pairs: Ragged, works: Ragged, pool: Arrays, now:
     if has_times:
         latest, age = np.full(len(divisor), np.inf), pairs.columns["age"]
         for edges in (pairs, works):
-            np.minimum.at(latest, edges.rows, edges.columns["age"])
+            np.minimum.at(latest, edges.rows, edges.columns["age"].astype(float))
         born, met = (np.minimum(each, LONGEST * 100) for each in (pool["age"][place], in_pool.columns["age"]))
         activity = decayed_counts(pairs.rows, age, pairs.columns["weight"], len(divisor), now, HALF_LIVES["week"])
         signals |= {

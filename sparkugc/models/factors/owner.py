@@ -34,6 +34,9 @@ def start_rows(plan: Plan, part: int, inbox: Iterable[Block]) -> Iterator[Block]
         if table.start == "noise":
             state[name] += START_NOISE * torch.from_numpy(rng.standard_normal(state[name].shape, np.float32))
         state[f"{name}.memory"] = torch.zeros(len(state[name]), optimizer.memory_width(table.width))
+    for seeds in of_kind(blocks, "seeds"):
+        own = next(name for name, table in plan.model.tables().items() if table.start == "noise")
+        add_to(state[own], torch.from_numpy(seeds["user"] // plan.partitions), torch.from_numpy(seeds["seed"]).float())
     resume(plan, state, touches["item"][0], blocks)
     yield from _hand_out(plan, part, state, touches, requests)
     active = {f"active_{side}s": np.array(np.count_nonzero(touches[side][0])) for side in SIDES}

@@ -19,8 +19,8 @@ from sparkugc.models.factors.sampling import Sampler
 from sparkugc.models.factors.stopping import FEWEST_VALIDATED
 from sparkugc.models.factors.validation import validate
 
-# A longer stride than the root of this overshoots.
-MOST_COPIES = 8
+# A longer stride overshoots. Above 2 a popular row swings at first, which only a training of many epochs can afford.
+LONGEST_STRIDE, LONGEST_THRIFTY_STRIDE = 8**0.5, 1.87
 
 
 def train_partition(
@@ -69,4 +69,5 @@ def _strides(held: HeldRows) -> dict[Side, Tensor]:
     if held.plan.partitions == 1 or held.plan.optimizer != "adagrad":
         return {}
     sides: tuple[Side, ...] = ("item", "creator")
-    return {side: held.assemble(f"{side}.copies", side).clamp_(max=MOST_COPIES).sqrt_() for side in sides}
+    longest = LONGEST_THRIFTY_STRIDE if held.plan.is_thrifty else LONGEST_STRIDE
+    return {side: held.assemble(f"{side}.copies", side).sqrt_().clamp_(max=longest) for side in sides}

@@ -61,43 +61,45 @@ class Training:
                 # On a large log the closing epoch alone takes in a few new pairs, unless they are to be validated on.
                 epochs = min(epochs, round(wanted) if self.plan.is_thrifty and not validating else max(ceil(wanted), 1))
             for epoch in range(first, first + epochs):
-                before, rows = rows, self._round(epoch, rows, with_held_out=not validating)
-                engine.release(before)
+                rows = self._round(epoch, rows, with_held_out=not validating)
         final = self._round(first + epochs, rows, True, validating and is_warm, hand_to="export")
-        engine.release(rows)
         if "validated" in self.history.curve[-1]:
             self.history.validation = {name: self.history.curve[-1][name] for name in (*LEAST_GAIN, "validated")}
         names = ["partitions", "learning_rate", *self.plan.model.strengths]
         self.history.chosen = {name: getattr(self.plan, name) for name in names} | {"epochs": epochs + 1}
-        return final
+        export = partial(_export, self.plan, self._with_vectors)
+        return engine.keep("tables", engine.run(export, self._log_partitions, final, self.prepared.only("layout")))
 
     def _train_until_no_gain(self, rows: Blocks) -> tuple[Blocks, int]:
-        stopping = EarlyStopping(self.plan)
+        """A large log's few epochs are too few to overfit, so it never goes back, and is spared a copy of its rows."""
+        stopping, may_go_back = EarlyStopping(self.plan), not self.plan.is_thrifty
         best, best_epoch = rows, 0
-        for epoch in range(self.plan.max_epochs):
+        for epoch in range(self.plan.max_epochs - (not may_go_back)):
             # A round validates the rows that it starts from, which have had `epoch` epochs.
-            trained = self._round(epoch, rows, with_held_out=False, validating=True)
+            trained = self._round(epoch, rows, with_held_out=False, validating=True, keeps_rows=may_go_back)
             figures = self.history.curve[-1]
             self.plan = strengthened(self.plan, figures["auc"])
-            if stopping.prefers(epoch, figures):
-                if best is not rows:
-                    self.engine.release(best)
-                best, best_epoch = rows, epoch
+            if is_preferred := stopping.prefers(epoch, figures) or not may_go_back:
                 self.history.validation = {name: figures[name] for name in (*LEAST_GAIN, "validated")}
-            else:
+            if not may_go_back:
+                best, best_epoch = trained, epoch + 1
+            elif not is_preferred:
                 self.engine.release(rows)
+            elif best is not rows:
+                self.engine.release(best)
+                best, best_epoch = rows, epoch
             rows = trained
             if stopping.is_over(epoch):
                 break
-        # While the figures hold, the epoch after the last validated one is worth keeping too.
-        if best_epoch == epoch and self.plan.is_thrifty and epoch + 1 < self.plan.max_epochs:
-            best, rows, best_epoch = rows, best, epoch + 1
-        self.engine.release(rows)
+        if may_go_back:
+            self.engine.release(rows)
         return best, best_epoch
 
     def _round(
-        self, epoch: int, rows: Blocks, with_held_out: bool, validating: bool = False, hand_to: str = "request"
-    ) -> Blocks:
+        self, epoch: int, rows: Blocks, with_held_out: bool, validating: bool = False, hand_to: str = "request",
+        keeps_rows: bool = False,
+    ) -> Blocks:  # fmt: skip
+        """Each half is kept, so that no more than two copies of the rows lie on disk at a time."""
         engine, plan = self.engine, self.plan
         # Averaging settles noise too, so more partitions need less decay.
         rate = plan.learning_rate * (DECAY ** (epoch / plan.partitions**0.4) if plan.loss == "softmax" else 1)
@@ -107,14 +109,17 @@ class Training:
             # In an only epoch, a new user who came last would learn nothing.
             rates = rate / 2, rate / 2
         train = partial(_train, plan, epoch, rates, with_held_out, validating)
-        trained = engine.run(train, plan.partitions, self.prepared.only("shard"), rows)
-        requests = self.prepared.only("request", "similarity", hand_to)
-        merged = engine.run(partial(_merge, plan, with_held_out, hand_to), plan.partitions, trained, requests)
-        if hand_to == "export":
-            export = partial(_export, plan, self._with_vectors)
-            merged = engine.run(export, self._log_partitions, merged, self.prepared.only("layout"))
-        merged = engine.keep("tables" if hand_to == "export" else f"epoch_{epoch}", merged)
-        report = merged.totals("partition")
+        name = "closing" if hand_to == "export" else f"epoch_{epoch}"
+        trained = engine.keep(f"{name}_trained", engine.run(train, plan.partitions, self.prepared.only("shard"), rows))
+        if not keeps_rows:
+            engine.release(rows)
+        merge, requests = (
+            partial(_merge, plan, with_held_out, hand_to),
+            self.prepared.only("request", "similarity", hand_to),
+        )
+        merged = engine.keep(name, engine.run(merge, plan.partitions, trained, requests))
+        engine.release(trained)
+        report = trained.totals("partition")
         report.update(merged.totals("owner"))
         if report["not_finite"] or not report["loss"] <= DIVERGED * report["loss_at_chance"]:
             raise TrainingError(

@@ -25,7 +25,7 @@ class EarlyStopping:
         self._figure, patience = WATCHED[plan.loss]
         # Averaging slows progress a little, so many partitions wait longer for less.
         self._patience = round(patience * max(plan.partitions / 4, 1) ** 0.5)
-        self._thrift = THRIFT / max(plan.partitions / 2, 1) if plan.is_thrifty else None
+        self._thrift = THRIFT / max(plan.partitions / 2, 1) ** 0.5 if plan.is_thrifty else None
         self._last_gain, self._at_last_gain = 0, dict.fromkeys(LEAST_GAIN, 0.0)
         self._highest = dict.fromkeys(LEAST_GAIN, 0.0)
         # Of each epoch, in multiples of the least.

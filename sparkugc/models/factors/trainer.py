@@ -7,12 +7,13 @@ from math import log2
 from typing import Any
 
 from sparkugc.config.schema import MAX_PARTITIONS, Settings
-from sparkugc.data.log import IndexedLog, validation_share
+from sparkugc.data.log import IndexedLog
 from sparkugc.engine.blocks import Block, joined, of_kind, one, select_rows, split_by_part
 from sparkugc.engine.engine import Blocks
 from sparkugc.models.factors.equations import FactorModel
 from sparkugc.models.factors.plan import STATE_TABLES, Plan
 from sparkugc.models.factors.rounds import Training
+from sparkugc.models.factors.seeding import seed_users
 from sparkugc.models.factors.shard import build_shard, lay_out, request_rows
 from sparkugc.models.factors.training_set import TrainingSet, send_pairs
 
@@ -56,11 +57,15 @@ def train(
     plan: Plan, chosen: TrainingSet, with_vectors: bool, log: IndexedLog, similarity: Blocks, start: Blocks
 ) -> Blocks:
     """The model's tables, with its `history`. A warm start takes the STATE_TABLES of an earlier training."""
-    engine, share = log.engine, validation_share(int(chosen.latest_share * log.pair_count))
-    pairs = log.run(partial(send_pairs, plan, chosen, share), log.only("pairs", "items"))
+    engine = log.engine
+    pairs = log.run(partial(send_pairs, plan, chosen), log.only("pairs", "items"))
     requests = log.run(partial(_request_export, plan), log.only("items"), similarity)
     prepared = engine.keep("shards", engine.run(partial(_build_shard, plan), plan.partitions, pairs) + requests)
-    state = log.run(partial(_send_state, plan), start.only(*STATE_TABLES)) if start.sources else Blocks()
+    state = Blocks()
+    if start.sources:
+        state = log.run(partial(_send_state, plan), start.only(*STATE_TABLES))
+    elif plan.is_thrifty:
+        state = seed_users(plan, chosen, log)
     training = Training(
         replace(plan, pairs=prepared.totals("shard")["pairs"]), engine, prepared, log.partitions, with_vectors
     )

@@ -6,7 +6,7 @@ from math import inf
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
+from sparkugc.data.log import IndexedLog, validation_share
 from sparkugc.engine.blocks import NO_USER, Array, Block, one, select_rows, split_by_part
 from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged
@@ -26,23 +26,27 @@ class TrainingSet:
     latest_share: float = 1.0
 
 
-def send_pairs(
-    plan: Plan, chosen: TrainingSet, usual_share: float, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    """The rows that `build_shard` takes."""
+def split_pairs(plan: Plan, chosen: TrainingSet, log: IndexedLog, partition: int, inbox: list[Block]) -> Ragged:
+    """The whole histories, in which some pairs are `held_out`."""
     pairs = Ragged.of(one(inbox, "pairs").arrays)
     if chosen.before is not None:
         pairs = pairs.where(pairs.columns["age"] > chosen.before)
+    if "held_out" in pairs.columns and chosen == TrainingSet():
+        return pairs
+    share = chosen.validated_share
+    if share is None:
+        share = validation_share(int(chosen.latest_share * log.pair_count))
+    drawn = hash_fraction("validation", plan.seed, pairs.rows + log.users.first(partition), pairs.columns["item"])
+    return pairs.with_columns(held_out=(pairs.columns["age"] <= chosen.validated_days) & (drawn < share))
+
+
+def send_pairs(plan: Plan, chosen: TrainingSet, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+    """The rows that `build_shard` takes."""
+    pairs = split_pairs(plan, chosen, log, partition, inbox)
     if chosen.latest_share < 1:
         pairs = pairs.where(_is_among_latest(pairs, chosen.latest_share))
     user, columns = pairs.rows + log.users.first(partition), pairs.columns
-    held_out = columns.get("held_out") if chosen == TrainingSet() else None
-    if held_out is None:
-        share = usual_share if chosen.validated_share is None else chosen.validated_share
-        held_out = (columns["age"] <= chosen.validated_days) & (
-            hash_fraction("validation", plan.seed, user, columns["item"]) < share
-        )
-    rows = {"user": user, "item": columns["item"], "creator": columns["creator"], "held_out": held_out}
+    rows = {"user": user} | {name: columns[name] for name in ("item", "creator", "held_out")}
     rows["weight"] = columns["weight"] / np.float32(log.mean_weight)
 
     items = log.items.indices(partition)
