@@ -23,6 +23,7 @@ WORK = {
     "retrieval": "the index against exact scoring on the vectors of the last run, without Spark",
     "executors": "a run on one executor and on two",
     "overheads": "a run against a bare Spark job, and the bytes moved with 2 and with 64 task slots declared",
+    "limits": "what the settings that limit the work save on a timed site, and a backfill of two dates",
     "sampling": "the error of sim(u) and co-occurrence from a sample of the users, without Spark",
     "commands": "every command, model and interface",
     "devices": "training and scoring on the CPU and the GPU, without Spark",

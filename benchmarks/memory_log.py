@@ -30,9 +30,9 @@ def indexed(user, item, creator, users, partitions=1, age=None, born=None, weigh
     of_users, of_items = (Ranges(tuple(np.linspace(0, n, partitions + 1).astype(int).tolist())) for n in (users, items))
 
     def by_user(partition, owner, columns):
-        rows = np.flatnonzero((owner >= of_users.first(partition)) & (owner < of_users.first(partition + 1)))
+        rows = np.flatnonzero((owner >= of_users.starts[partition]) & (owner < of_users.starts[partition + 1]))
         rows = rows[np.lexsort((columns["item"][rows], owner[rows]))]
-        starts = row_starts(owner[rows] - of_users.first(partition), of_users.size(partition))
+        starts = row_starts(owner[rows] - of_users.starts[partition], len(of_users.indices(partition)))
         return {"starts": starts} | {name: column[rows] for name, column in columns.items()}
 
     blocks, none = [], np.empty(0, np.int32)

@@ -29,6 +29,12 @@ def spark():
 
 @pytest.fixture
 def as_a_large_log(monkeypatch):
-    """A few hundred events then take several partitions, and several groups of the catalogue."""
+    """A few hundred events then take several partitions, and several groups of the catalogue.
+
+    As on a cluster, temporary results stay in the executors.
+    """
+    from sparkugc.engine.stores import Store
+
+    monkeypatch.setattr("sparkugc.engine.spark.temporary_store", lambda spark: Store())
     monkeypatch.setattr("sparkugc.data.log.WORK_IN_ONE_TASK", 0)
     monkeypatch.setattr("sparkugc.retrieval.catalogue.GROUP_BYTES", 1)

@@ -10,11 +10,12 @@ import pytest
 
 from benchmarks.memory_log import indexed, table
 from sparkugc.config.loading import parse_settings
+from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Block, read_message
 from sparkugc.engine.engine import Blocks, InMemory, by_partition
 from sparkugc.engine.sparse import row_starts
 from sparkugc.features.cache import Features
-from sparkugc.features.cooccurrence import cooccurrence
+from sparkugc.features.cooccurrence import sample_panel
 from sparkugc.models.blend import embeddings, pool
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.fitting import fit_reranker
@@ -52,20 +53,24 @@ def replayed(pairs, works, now, half_life, partitions=1):
     )
     log = replace(log, mean_weight=1.0, cut=log.cut if half_life else None)
     features = Features(log, SETTINGS)
-    counts = cooccurrence(SETTINGS.naive_bayes, now, log, features.popularity, Blocks())
+    counts = sample_panel(SETTINGS.naive_bayes, now, log, features.popularity, Blocks())
     state = InMemory.holding(
         log.users.send("user_state", 0, np.arange(USERS), {"user": np.arange(USERS), "state": STATE})
     )
     plan = pool.PoolPlan(
-        SETTINGS, {**counts.figures, "width": WIDTH, "half_life": half_life, "mean_coverage": 0}, (now,), True
+        SETTINGS,
+        {**counts.figures, "width": WIDTH, "half_life": half_life, "mean_coverage": 0},
+        (now,),
+        SETTINGS.naive_bayes,
     )
     built = pool.build_pool(plan, log, state + counts, features.popularity + features.trending)
     items, proposals = load_pool(log.engine.share(built.only(*pool.SHARED_KINDS))), []
     sources = Sources(FactorScorer(WIDTH), NaiveBayesScorer(0.5, False), log.has_times)
-    for partition, inbox in by_partition(
+    for number, inbox in by_partition(
         InMemory.listed(log.only("pairs", "hidden", "works"), built.only(*pool.USER_KINDS))
     ):
-        audience = with_user_model(Audience.of(log, partition, inbox), inbox, WIDTH)
+        partition = Partition(log, number, inbox)
+        audience = with_user_model(Audience.of(partition), partition, WIDTH)
         audience = audience.with_rows(history=audience.history.where(audience.history.columns["age"] > now))
         proposals.append(Proposals.made(sources, Order(1), audience, items, log, now))
     return items.items, proposals

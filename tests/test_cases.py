@@ -49,7 +49,7 @@ def test_an_item_that_everyone_consumed_and_a_creator_of_half_the_items_leave_th
     assert set(similarity.co_consumers.drop(-7)) == {users}
     assert similarity.audience[-7] == users
     assert len(sizes) == 2
-    assert max(sizes) < 0.6 * sum(sizes)
+    assert max(sizes) < 0.55 * sum(sizes)
 
 
 def test_200_rounds_on_10_rows_need_no_checkpoint_folder(spark):

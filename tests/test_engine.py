@@ -4,18 +4,21 @@ import subprocess
 import sys
 from contextlib import closing
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from logs import random_log
-from pyspark import TaskContext
+from pyspark import SparkFiles, TaskContext
 
 from sparkugc import Community
 from sparkugc.engine.blocks import Block, joined, of_kind, report
 from sparkugc.engine.engine import InMemory
 from sparkugc.engine.serialization import decode, encode
 from sparkugc.engine.spark import SparkEngine
+from sparkugc.engine.stores import ScratchFolder, Store, finish_deleting
 from sparkugc.errors import TrainingError
 
 
@@ -26,17 +29,22 @@ def test_blocks_survive_any_order_and_any_cut_into_batches(rows_per_batch):
         Block(0, "large", 3, {"matrix": rng.random((70_000, 64)).astype(np.float16).T, "flags": rng.random(5) < 0.5}),
         Block(0, "large", 4, {"empty": np.empty((0, 3), np.int32), "number": np.array(2.5)}),
         Block(1, "bare", 4, {}),
+        Block(1, "even", 4, {"all": np.full(500, 3, np.int16), "nearly": np.arange(500) == 7, "one": np.ones((1, 1))}),
     ]
     ids = Block(2, "ids", 0, {"id": pa.array(["skipped", "é", None])[1:]})
     table = pa.Table.from_batches([batch for block in [*sent, ids] for batch in encode(block)]).combine_chunks()
     *received, with_ids = decode(table.to_batches(rows_per_batch)[::-1])
-    np.testing.assert_equal([vars(block) for block in received], [vars(block) for block in sent])
+    np.testing.assert_equal([vars(block) for block in received], [vars(block) for block in sent], strict=True)
     assert received[0]["matrix"].flags.writeable
     assert with_ids["id"].to_pylist() == ["é", None]
 
 
-@pytest.mark.parametrize("way", ["memory", "stages", "one task"])
-def test_a_program_gives_the_same_result_wherever_it_runs_and_frees_the_rest(spark, way):
+@pytest.mark.parametrize(("way", "store"), [("memory", None), *product(["stages", "one task"], [Store, ScratchFolder])])
+def test_a_program_gives_the_same_result_wherever_it_runs_and_frees_the_rest(spark, way, store):
+    def held():
+        finish_deleting()
+        return {*spark.sparkContext._jsc.getPersistentRDDs(), *Path(SparkFiles.getRootDirectory()).iterdir()}
+
     def numbers(task, batches):
         yield from (Block(to, "number", 0, {"value": np.array([to + 1])}) for to in range(3))
 
@@ -56,18 +64,18 @@ def test_a_program_gives_the_same_result_wherever_it_runs_and_frees_the_rest(spa
     def failing(engine, given):
         raise TrainingError("Too far.")
 
-    before = set(spark.sparkContext._jsc.getPersistentRDDs())
-    engine = InMemory() if way == "memory" else SparkEngine(spark)
+    before = held()
+    engine = InMemory() if way == "memory" else SparkEngine(spark, store())
     given = InMemory.holding(numbers(0, [])) if way == "memory" else engine.read(numbers, spark.range(0, 1, 1, 1))
     given = engine.keep("given", given).with_figures(times=10)
     result = engine.compute("program", program, given, in_one_task=way == "one task")
     assert result.figures == {"seen": 30}
     assert list(joined(engine.share(result).blocks())["value"]) == [6 + 9] * 3
-    assert len(set(spark.sparkContext._jsc.getPersistentRDDs()) - before) == (0 if way == "memory" else 2)
+    assert len(held() - before) == (0 if way == "memory" else 2)
     with pytest.raises(TrainingError, match=r"^Too far\.$"):
         engine.compute("failing", failing, given, in_one_task=way == "one task")
     engine.close()
-    assert set(spark.sparkContext._jsc.getPersistentRDDs()) <= before
+    assert held() <= before
 
 
 @pytest.mark.parametrize("tasks", [2, 13])
@@ -119,7 +127,7 @@ def test_a_table_goes_from_ids_to_indices_and_back(spark):
             "pyspark",
         ),
         ("sparkugc.cli", "pyspark"),
-        ("sparkugc.pipeline.night", "torch"),
+        ("sparkugc.cli.night", "torch"),
     ],
 )
 def test_numeric_code_and_settings_need_no_spark_and_the_driver_no_torch(modules, absent):

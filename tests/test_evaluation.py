@@ -18,7 +18,8 @@ from sklearn.metrics import average_precision_score, ndcg_score, precision_score
 from sparkugc import Community, InputError
 from sparkugc.config.loading import with_changes
 from sparkugc.config.schema import USUAL_VARIANTS
-from sparkugc.evaluation import exhibits
+from sparkugc.data.dataset import _by_user
+from sparkugc.evaluation import experiments
 from sparkugc.evaluation.metrics import Meter
 from sparkugc.evaluation.variants import Variant, fit_and_score, model_variants
 from sparkugc.models.registry import recommender_for
@@ -31,10 +32,11 @@ def pairs_of(split, table):
 
 def parts_of(split):
     """The training pairs, those of them that validate, and the test pairs."""
-    pairs = split.dataset.pairs
+    dataset = split.dataset
+    pairs = dataset.tabulate(_by_user, "user int, item int, held_out boolean", dataset.log.only("pairs")).frame
     return (
         pairs_of(split, pairs),
-        pairs_of(split, pairs.where("held_out" if "held_out" in pairs.columns else "false")),
+        pairs_of(split, pairs.where("held_out")),
         pairs_of(split, split.truth),
     )
 
@@ -227,8 +229,8 @@ def test_the_exhibits_of_the_log_equal_their_definitions(spark):
     site = Site(log)
     with Community(*log.frames(spark)) as community:
         histograms, shared = (
-            exhibits.similarity_histograms(community.dataset, community.features),
-            exhibits.shared_items(community.dataset, 0),
+            experiments.similarity_histograms(community.dataset, community.features),
+            experiments.shared_items(community.dataset, 0),
         )
     for name, whole in (("H1", 0), ("H2", 1)):
         bars = Counter(math.ceil(Fraction(10 * row[2], max(row[whole], 1))) for row in site.role_similarity().values())

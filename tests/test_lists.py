@@ -12,7 +12,7 @@ from logs import Log, Planted, frame, planted, random_log
 
 from sparkugc import Community
 from sparkugc.config.schema import ModelName
-from sparkugc.engine.spark import Checkpoints
+from sparkugc.engine.stores import Store
 from sparkugc.errors import TrainingError
 
 CUT = int(pd.Timestamp("2024-01-01", tz="UTC").timestamp())
@@ -121,7 +121,7 @@ def test_a_user_who_consumed_everything_gets_no_rows_and_a_short_list_no_padding
 
 
 def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkeypatch):
-    depths, write = [], Checkpoints.write
+    depths, write = [], Store.write
 
     def measuring(self, name, table):
         depths.append(table._jdf.queryExecution().logical().treeString().count("\n"))
@@ -130,7 +130,8 @@ def test_many_rounds_do_not_grow_the_plan_and_nothing_stays_cached(spark, monkey
     def cached():
         return set(spark.sparkContext._jsc.getPersistentRDDs())
 
-    monkeypatch.setattr(Checkpoints, "write", measuring)
+    monkeypatch.setattr(Store, "write", measuring)
+    monkeypatch.setattr("sparkugc.engine.spark.temporary_store", lambda spark: Store())
     before = cached()
     lists_of(*random_log(0).frames(spark), model={"name": "abcprec"}, train={"partitions": 2, "epochs": 9})
     assert max(depths.count(depth) for depth in depths) >= 8

@@ -208,10 +208,10 @@ def test_a_stopped_run_resumes_from_its_last_round_unless_the_input_has_changed(
             assert run_on(out, day).status == "failed"
         return len(computed), run_on(out, day).resumed
 
-    assert attempt() == (5, False)
+    assert attempt() == (10, False)
     unbroken = latest(out, "item_vectors").drop(columns="run_id").sort_values("item_id", ignore_index=True)
-    assert attempt(stop_after=3) == (3, False)
-    assert attempt() == (2, True)
+    assert attempt(stop_after=6) == (6, False)
+    assert attempt() == (4, True)
     pd.testing.assert_frame_equal(
         latest(out, "item_vectors").drop(columns="run_id").sort_values("item_id", ignore_index=True),
         unbroken,

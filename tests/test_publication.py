@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 
 from sparkugc.engine.session import sql_settings
+from sparkugc.engine.stores import Kept, finish_deleting
 from sparkugc.errors import InputError, OutputBusyError
 from sparkugc.output import publication, storage
 from sparkugc.output.manifest import Entry, Manifest
@@ -152,17 +153,18 @@ def test_a_run_that_has_lost_its_lock_cannot_touch_the_work_of_the_one_that_resu
         with other.lock():
             resumed = Workspace(other, "next", "key")
             assert resumed.is_resumed
-            assert resumed.read("rows", rows.schema).count() == 3
+            assert resumed.read("rows").count() == 3
             before = sorted((tmp_path / "out/_work").rglob("*"))
             for change in (
                 lambda: stalled.write("more", rows),
-                lambda: stalled.delete("rows", None),
                 lambda: stalled.record("more", []),
                 stalled.clear,
                 lambda: store.rename("_work/next", "elsewhere"),
             ):
                 with pytest.raises(OutputBusyError, match="lost its lock"):
                     change()
+            stalled.delete(Kept("rows", None, None))
+            finish_deleting()
             assert sorted((tmp_path / "out/_work").rglob("*")) == before
             # Tasks that were already running write where their own run has its work, and the next run does not.
             resumed.write("more", rows)

@@ -15,7 +15,7 @@ from logs import forum
 from pyspark.errors import AnalysisException
 
 import sparkugc
-from sparkugc.cli import entry as cli
+from sparkugc.cli import start
 from sparkugc.data.reading import sources
 from sparkugc.data.reading.faults import explained
 from sparkugc.engine.session import sql_settings
@@ -60,7 +60,7 @@ def test_a_date_past_tomorrow_is_refused_even_by_force(site, capsys):
 def test_an_output_that_is_stuck_in_the_future_recovers_with_the_next_night(site, monkeypatch):
     conf, out = site
     with monkeypatch.context() as patch:
-        for module in (cli, output):
+        for module in (start, output):
             patch.setattr(module, "last_run_date", lambda zone: date.max)
         assert command("run", conf, "--force", date="2072-12-19", **QUICK) == 0
     assert command("run", conf, date=NEXT_DAY, output__keep_days=30, **QUICK) == 0

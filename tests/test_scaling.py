@@ -14,6 +14,7 @@ from logs import Log, Planted, forum, frame, planted, random_log
 from benchmarks.memory_log import indexed
 from sparkugc import Community
 from sparkugc.config.loading import parse_settings
+from sparkugc.data.log import Partition
 from sparkugc.engine.engine import InMemory, by_partition
 from sparkugc.engine.session import sql_settings
 from sparkugc.features.cache import Features
@@ -66,7 +67,7 @@ def lists_in_memory(log, settings):
     tables = (
         pa.table(rows)
         for partition, inbox in inboxes
-        for rows in list_rows(ranker.ranking, order, log, partition, inbox)
+        for rows in list_rows(ranker.ranking, order, Partition(log, partition, inbox))
     )
     return pa.concat_tables(tables).to_pandas(), ranker
 
@@ -151,6 +152,7 @@ def test_the_large_paths_on_spark_give_fresh_lists_of_the_users_taste(spark, mon
     monkeypatch.setattr("sparkugc.models.blend.pool.POOL_ITEMS_WITH_TIMES", 100)
     monkeypatch.setattr("sparkugc.models.blend.model.PAIRS_LEARNED", 2500)
     monkeypatch.setattr("sparkugc.models.factors.trainer.PAIRS_PER_PARTITION", 1250)
+    monkeypatch.setattr("sparkugc.models.factors.plan.CHEAP_PAIRS", 1000)
     log = forum()
     settings = BRIEF | {"train": {"epochs": 3}, "recommend": {"top_n": 2}}
     with Community(*log.frames(spark), date="2024-01-01", settings=settings) as community:

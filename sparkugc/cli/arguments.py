@@ -15,7 +15,8 @@ JOBS = {
     "tune": "search for better settings, and write them as TOML",
     "sql": "query the published tables",
 }
-GATED = ("run", "features", "train", "recommend", "backfill", "rollback")
+STAGES = ("run", "features", "train", "recommend")
+GATED = (*STAGES, "backfill", "rollback")
 
 
 def build_parser() -> ArgumentParser:
@@ -24,6 +25,7 @@ def build_parser() -> ArgumentParser:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, purpose in JOBS.items():
         command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(module="night" if name in STAGES else name)
         command.add_argument("conf", metavar="CONF.toml")
         if name in GATED:
             redo = ", and run finished dates again" if name == "backfill" else ""
@@ -33,7 +35,9 @@ def build_parser() -> ArgumentParser:
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
     backfill = commands.choices["backfill"]
     backfill.add_argument("--from", dest="first", metavar="YYYY-MM-DD", required=True)
-    backfill.add_argument("--to", metavar="YYYY-MM-DD", required=True, help="the last date, which is included")
+    backfill.add_argument(
+        "--to", dest="date", metavar="YYYY-MM-DD", required=True, help="the last date, which is included"
+    )
     backfill.add_argument("--dry-run", action="store_true", help="only print what would be run")
     commands.choices["rollback"].add_argument("--to", metavar="RUN_ID", required=True)
     sql = commands.choices["sql"]
@@ -41,4 +45,5 @@ def build_parser() -> ArgumentParser:
     sql.add_argument("--format", choices=["table", "csv"], default="table")
     demo = commands.add_parser("demo", help="run the job on a generated community")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="sparkugc-demo")
+    demo.set_defaults(module="demo")
     return parser

@@ -1,15 +1,20 @@
 """`check`: would tonight's run work, and what would it cost? It writes nothing."""
 
+from argparse import Namespace
+
+from sparkugc.cli.start import start_night
+from sparkugc.config.schema import Settings
 from sparkugc.engine.session import task_slots
 from sparkugc.output.output import check_writable, existing_output
 from sparkugc.output.runs import RunRecord, read_record
 from sparkugc.pipeline.cost import estimate_seconds, scaled_seconds
 from sparkugc.pipeline.executors import check_device, executors_environment
-from sparkugc.pipeline.night import Night, read_community
+from sparkugc.pipeline.night import read_community
 
 
-def check(night: Night) -> None:
-    spark, settings = night.spark, night.settings
+def main(options: Namespace, settings: Settings) -> None:
+    night = start_night(options, settings)
+    spark = night.spark
     check_writable(spark, settings)
     print("Executors:", ", ".join(f"{name} {found}" for name, found in executors_environment(spark).items()))
     check_device(spark, settings)

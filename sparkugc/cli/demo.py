@@ -3,6 +3,7 @@
 import json
 import shlex
 import sys
+from argparse import Namespace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -11,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from sparkugc.config.loading import load_settings
+from sparkugc.config.schema import Settings
 from sparkugc.engine.session import start_spark
 from sparkugc.errors import InputError
 from sparkugc.output.output import open_output
@@ -33,8 +35,8 @@ QUERIES = {
 }
 
 
-def demo(folder_name: str) -> None:
-    folder = Path(folder_name).absolute()
+def main(options: Namespace, settings: Settings) -> None:
+    folder = Path(options.folder).absolute()
     conf = folder / "demo.toml"
     is_ours = conf.is_file() and conf.read_bytes().startswith(HEADING.encode())
     if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):

@@ -1,9 +1,12 @@
 """`evaluate`: compare models. It locks the output only to publish, so nightly runs go on."""
 
 import time
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
+from sparkugc.cli.start import start_night
+from sparkugc.config.schema import Settings
 from sparkugc.errors import OutputBusyError
 from sparkugc.evaluation.report import render_report
 from sparkugc.evaluation.verdict import verdict
@@ -12,17 +15,18 @@ from sparkugc.output.output import check_writable, existing_output, open_output
 from sparkugc.output.publication import publishing
 from sparkugc.output.runs import new_run
 from sparkugc.output.storage import Storage
-from sparkugc.pipeline.night import Night, read_community
+from sparkugc.pipeline.night import read_community
 from sparkugc.progress import log
 
 RETRY_SECONDS = 15
 
 
-def evaluate(night: Night) -> None:
-    entry, record = new_run("evaluate", night.settings, night.day)
-    check_writable(night.spark, night.settings)
-    if found := existing_output(night.spark, night.settings):
-        found.refuse_trial(night.settings, entry)
+def main(options: Namespace, settings: Settings) -> None:
+    night = start_night(options, settings)
+    entry, record = new_run("evaluate", settings, night.day)
+    check_writable(night.spark, settings)
+    if found := existing_output(night.spark, settings):
+        found.refuse_trial(settings, entry)
     with read_community(night, record) as community:
         comparison = community.evaluate()
     print(
@@ -31,7 +35,7 @@ def evaluate(night: Night) -> None:
         .to_string(index=False, float_format="{:.4f}".format, na_rep="")
     )
     print(f"\n{verdict(comparison)}")
-    output = open_output(night.spark, night.settings)
+    output = open_output(night.spark, settings)
     storage = output.storage
     report, page = report_file(entry.run_id), render_report(comparison, entry, record)
     with _locked_when_free(storage), publishing(output, entry, record) as publication:

@@ -26,11 +26,11 @@ class Assembly:
     events_have_times: bool
 
 
-def assemble(assembly: Assembly, users: Ranges, items: Ranges, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Block]) -> Iterator[Block]:
     def gathered(kind: str) -> Arrays:
         return dict(joined(of_kind(inbox, kind)))
 
-    first, count = users.first(partition), users.size(partition)
+    first, count = users.starts[partition], len(users.indices(partition))
     pairs = _distinct_pairs(gathered("events"), assembly.window_days)
     row, is_own = pairs["user"] - first, (pairs["user"] == pairs["creator"]) & (not assembly.own_items)
     is_hidden, is_counted = pairs["events"] == 0, (pairs["events"] > 0) & ~is_own

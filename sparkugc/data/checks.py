@@ -193,10 +193,8 @@ def _check_creators(seen: Seen, found: Mapping[str, int]) -> None:
     if found["both"] >= LEAST_MATCH * min(found["creators"], found["consumers"]):
         return
     creators, consumers = (seen.users.where(f"{role} > 0") for role in ("items", "events"))
-    creator, user = (
-        example_of(creators.where("events = 0"), "user_id"),
-        example_of(consumers.where("items = 0"), "user_id"),
-    )
+    creator = example_of(creators.where("events = 0"), "user_id")
+    user = example_of(consumers.where("items = 0"), "user_id")
     message = (
         f"input.items: only {found['both']:,} of {found['creators']:,} creators are also consumers. Creators have ids "
         f"such as {creator!r}, and consumers such as {user!r}. Both must be spelt alike: check input.items.creator."

@@ -7,8 +7,9 @@ table* has `item` in the same way.
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
 from math import inf
+from operator import or_
 from typing import cast
 
 import numpy as np
@@ -19,14 +20,14 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
-from sparkugc.data.log import Axis, IndexedLog, count_pairs
-from sparkugc.engine.blocks import Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
+from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.ids import send_by_id
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.serialization import from_column
-from sparkugc.engine.spark import SparkEngine, Table
+from sparkugc.engine.spark import SparkEngine, Table, as_rows
 from sparkugc.engine.sparse import Ragged
 from sparkugc.engine.tasks import Batches, chunked
 
@@ -35,6 +36,8 @@ INDEX_COLUMNS = frozenset({"user", "item", "given_item"})
 # Of rows that a task holds while it addresses them.
 CHUNK_BYTES = 2**26
 PAIR_COLUMNS = "item int, creator int, events int, weight float, age float"
+
+type TableStep = Callable[[Partition], Iterator[Arrays]]
 
 
 @dataclass(frozen=True)
@@ -62,16 +65,10 @@ class Dataset:
         with closing(self.frames.scope()) as frames, closing(self.engine.quiet_scope()) as engine:
             yield replace(self, frames=frames, log=replace(self.log, engine=engine))
 
-    def tabulate(
-        self,
-        step: Callable[[IndexedLog, int, list[Block]], Iterator[Arrays]],
-        columns: str,
-        *inputs: Blocks,
-        tasks: int | None = None,
-    ) -> Table:
+    def tabulate(self, step: TableStep, columns: str, *inputs: Blocks, tasks: int | None = None) -> Table:
         """`columns` is DDL, in which `user` and `item` stand for the types of the ids."""
         schema = schema_of(columns, **{str(axis): kind for axis, kind in self.id_types.items()})
-        return self.engine.tabulate(partial(step, self.log.detached()), schema, tasks or self.log.partitions, *inputs)
+        return self.engine.tabulate(self.log.adapted(step), schema, tasks or self.log.partitions, *inputs)
 
     def by_id(self, table: Blocks, axis: Axis, columns: str) -> Table:
         """A user table or an item table, by id."""
@@ -103,9 +100,7 @@ class Dataset:
     def with_pairs(self, pairs: DataFrame) -> Dataset:
         """The same users and items, as a log without times. `pairs` is like this one's, and has `held_out`."""
         kept = self.log.keep("pairs", _as_pairs, self.routed(pairs, "user", "rows"))
-        changed = replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0))
-        vars(changed)["pairs"] = pairs
-        return changed
+        return replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0))
 
     @cached_property
     def users(self) -> DataFrame:
@@ -126,7 +121,9 @@ class Dataset:
 
     @cached_property
     def targets(self) -> DataFrame:
-        return self._view(_as_rows, "user int", "targets")
+        return self.frames.keep(
+            self.engine.tabulate(as_rows, schema_of("user int"), self.log.partitions, self.log.only("targets")).frame
+        )
 
     def with_ids(self, frame: DataFrame) -> DataFrame:
         """Replace the index columns, such as `user` or `given_item`, by `user_id` or `given_item_id`."""
@@ -159,37 +156,29 @@ class Dataset:
             return self.per_user(self.users.toDF(name, f"{name}_id"))
         return self.per_item(self.items.select("item", "item_id").toDF(name, f"{name}_id"))
 
-    def _view(
-        self, step: Callable[[IndexedLog, int, list[Block]], Iterator[Arrays]], columns: str, *kinds: str
-    ) -> DataFrame:
+    def _view(self, step: TableStep, columns: str, *kinds: str) -> DataFrame:
         return self.frames.keep(self.tabulate(step, columns, self.log.only(*kinds)).frame)
 
 
-def _as_rows(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
-    return (block.arrays for block in inbox)
+def _dense(axis: Axis, partition: Partition) -> Iterator[Arrays]:
+    yield reduce(or_, (block.arrays for block in partition.inbox), {str(axis): partition.indices(axis)})
 
 
-def _dense(axis: Axis, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
-    yield {str(axis): log.ranges(axis).indices(partition)} | {
-        name: array for block in inbox for name, array in block.arrays.items()
-    }
+def _by_user(partition: Partition) -> Iterator[Arrays]:
+    rows = Ragged.of(partition.inbox[0].arrays)
+    yield {"user": rows.rows + partition.first("user")} | rows.columns
 
 
-def _by_user(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
-    rows = Ragged.of(inbox[0].arrays)
-    yield {"user": rows.rows + log.users.first(partition)} | rows.columns
+def _as_pairs(partition: Partition) -> Iterator[Block]:
+    rows = dict(partition["rows"])
+    user = rows.pop("user") - partition.first("user")
+    yield from count_pairs(partition, Ragged.sorted_from(user, partition.size("user"), rows, "item"))
 
 
-def _as_pairs(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    rows = dict(joined(inbox))
-    user = rows.pop("user") - log.users.first(partition)
-    yield from count_pairs(partition, Ragged.sorted_from(user, log.users.size(partition), rows, "item"))
-
-
-def _with_ids(axis: Axis, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
-    ids = one(inbox, ID_KINDS[axis])[f"{axis}_id"]
-    for table in (block for block in inbox if block.kind != ID_KINDS[axis]):
-        yield table.arrays | {f"{axis}_id": ids.take(table[axis] - log.ranges(axis).first(partition))}
+def _with_ids(axis: Axis, partition: Partition) -> Iterator[Arrays]:
+    ids = partition[ID_KINDS[axis]][f"{axis}_id"]
+    for table in (block for block in partition.inbox if block.kind != ID_KINDS[axis]):
+        yield table.arrays | {f"{axis}_id": ids.take(table[axis] - partition.first(axis))}
 
 
 def _address_by_id(
@@ -208,18 +197,18 @@ def _address_by_index(log: IndexedLog, axis: Axis, kind: str, task: int, batches
         yield from log.ranges(axis).send(kind, sender, arrays[axis], arrays)
 
 
-def _with_indices(axis: Axis, kind: str, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    if stored := of_kind(inbox, "rows"):
-        rows, ids = dict(joined(stored)), one(inbox, ID_KINDS[axis])[f"{axis}_id"]
+def _with_indices(axis: Axis, kind: str, partition: Partition) -> Iterator[Block]:
+    if stored := partition.received("rows"):
+        rows, ids = dict(joined(stored)), partition[ID_KINDS[axis]][f"{axis}_id"]
         places = pc.index_in(rows.pop(f"{axis}_id"), ids).fill_null(-1).to_numpy()
         known = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
         if not len(known):
             return
-        table: Arrays = {axis: (places[known] + log.ranges(axis).first(partition)).astype(np.int32)}
-        yield Block(partition, f"{kind}_index", partition, dict(table))
+        table: Arrays = {axis: (places[known] + partition.first(axis)).astype(np.int32)}
+        yield partition.block(f"{kind}_index", dict(table))
         columns: dict[str, pa.Array] = select_rows(rows, known)
         for name, column in columns.items():
             table[name] = from_column(column)
             if column.null_count:
                 table[f"has_{name}"] = from_column(column.is_valid())
-        yield Block(partition, kind, partition, table)
+        yield partition.block(kind, table)

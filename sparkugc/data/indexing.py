@@ -46,7 +46,7 @@ def index_log(owners: Owners, assembly: Assembly, engine: Engine, scanned: Block
     sent = engine.keep("sent", engine.run(partial(_send_known, numbers), tasks, known))
     chunks = scanned.only("events"), users.only("user_places"), sent.only("item_numbers")
     events = engine.run(partial(_send_events, numbers), tasks, *chunks)
-    step = partial(assemble, assembly, numbers.users, numbers.items)
+    step = partial(assemble, assembly, numbers.users)
     log = engine.keep(
         "log", engine.run(step, len(numbers.users.starts) - 1, events, sent.only("users", "items", "works"))
     )

@@ -26,9 +26,9 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
-from sparkugc.engine.blocks import Array, Arrays, Block, report, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, report, select_rows
 from sparkugc.engine.engine import Blocks, Engine, InMemory, Shared
-from sparkugc.engine.sparse import Ragged
+from sparkugc.engine.sparse import Ragged, look_up
 
 SECONDS_A_DAY = 86_400
 MICROS_A_DAY = SECONDS_A_DAY * 10**6
@@ -40,8 +40,7 @@ WORK_IN_ONE_TASK, WORK_PER_PARTITION = 500_000, 2_000_000
 VALIDATION_SHARE, MOST_VALIDATED = 0.05, 20_000
 
 type Axis = Literal["user", "item"]
-# From the log without its blocks, a partition's number and its inbox.
-type LogStep = Callable[["IndexedLog", int, list[Block]], Iterable[Block]]
+type LogStep = Callable[["Partition"], Iterable[Block]]
 
 
 def partition_count(work_of_users: int, items: int) -> int:
@@ -55,12 +54,6 @@ def validation_share(pair_count: int) -> float:
     return min(VALIDATION_SHARE, MOST_VALIDATED / max(pair_count, 1))
 
 
-def count_pairs(partition: int, pairs: Ragged) -> Iterator[Block]:
-    """The blocks that `IndexedLog.with_pairs` takes."""
-    yield Block(partition, "pairs", partition, pairs.arrays)
-    yield report("pairs", partition, pair_count=pairs.starts[-1], consumer_count=np.count_nonzero(pairs.lengths))
-
-
 @dataclass(frozen=True)
 class Ranges:
     """Partition p has the indices from `starts[p]` up to `starts[p + 1]`."""
@@ -70,12 +63,6 @@ class Ranges:
     @property
     def count(self) -> int:
         return self.starts[-1]
-
-    def first(self, partition: int) -> int:
-        return self.starts[partition]
-
-    def size(self, partition: int) -> int:
-        return self.starts[partition + 1] - self.starts[partition]
 
     def indices(self, partition: int) -> Array:
         return np.arange(self.starts[partition], self.starts[partition + 1], dtype=np.int32)
@@ -117,6 +104,10 @@ class IndexedLog:
     def has_times(self) -> bool:
         return self.cut is not None
 
+    def known_ages(self, item_ages: Array) -> Array:
+        """An undated item is as old as its first event. Taken for its creation, that would give a replay's labels."""
+        return np.full(len(item_ages), np.inf) if self.items_are_undated or not self.has_times else item_ages
+
     def ranges(self, axis: Axis) -> Ranges:
         return self.users if axis == "user" else self.items
 
@@ -127,9 +118,13 @@ class IndexedLog:
         """The figures alone, which can be sent to a task."""
         return replace(self, engine=InMemory(), blocks=Blocks())
 
+    def adapted[Result](self, step: Callable[["Partition"], Result]) -> Callable[[int, list[Block]], Result]:
+        """As the engine calls a step."""
+        return partial(_on_partition, step, self.detached())
+
     def run(self, step: LogStep, *inputs: Blocks) -> Blocks:
         """With one task for each partition."""
-        return self.engine.run(partial(step, self.detached()), self.partitions, *inputs)
+        return self.engine.run(self.adapted(step), self.partitions, *inputs)
 
     def share(self, step: LogStep, *inputs: Blocks) -> Shared:
         return self.engine.share(self.run(step, *inputs))
@@ -157,6 +152,63 @@ class IndexedLog:
     def scope(self, name: str, **changes: Any) -> Self:
         """The same log, or a changed one, whose results have names of their own."""
         return replace(self, engine=self.engine.scope(name), **changes)
+
+
+@dataclass(frozen=True)
+class Partition:
+    """What a step is given: one partition's number and the blocks addressed to it, and the log's figures."""
+
+    log: IndexedLog
+    number: int
+    inbox: list[Block]
+
+    def __getitem__(self, kind: str) -> Arrays:
+        """The rows of all blocks of this kind."""
+        return joined(self.received(kind))
+
+    def received(self, kind: str) -> list[Block]:
+        return of_kind(self.inbox, kind)
+
+    def ragged(self, kind: str) -> Ragged:
+        return Ragged.of(self[kind])
+
+    def indices(self, axis: Axis) -> Array:
+        return self.log.ranges(axis).indices(self.number)
+
+    def first(self, axis: Axis) -> int:
+        return self.log.ranges(axis).starts[self.number]
+
+    def size(self, axis: Axis) -> int:
+        return self.log.ranges(axis).starts[self.number + 1] - self.first(axis)
+
+    def look_up(self, kind: str, axis: Axis, **blanks: Any) -> Arrays:
+        """A table's columns for each of the partition's users or items."""
+        return look_up(self.inbox, kind, axis, self.indices(axis), **blanks)
+
+    def block(self, kind: str, arrays: Arrays, to: int | None = None) -> Block:
+        """By default it stays in this partition."""
+        return Block(self.number if to is None else to, kind, self.number, arrays)
+
+    def report(self, kind: str, **values: Any) -> Block:
+        return report(kind, self.number, **values)
+
+    def to_users(self, kind: str, rows: Arrays, by: str = "user") -> Iterator[Block]:
+        return self.log.users.send(kind, self.number, rows[by], rows)
+
+    def to_items(self, kind: str, rows: Arrays) -> Iterator[Block]:
+        return self.log.items.send(kind, self.number, rows["item"], rows)
+
+
+def count_pairs(partition: Partition, pairs: Ragged) -> Iterator[Block]:
+    """The blocks that `IndexedLog.with_pairs` takes."""
+    yield partition.block("pairs", pairs.arrays)
+    yield partition.report("pairs", pair_count=pairs.starts[-1], consumer_count=np.count_nonzero(pairs.lengths))
+
+
+def _on_partition[Result](
+    step: Callable[[Partition], Result], log: IndexedLog, number: int, inbox: list[Block]
+) -> Result:
+    return step(Partition(log, number, inbox))
 
 
 def _attached(

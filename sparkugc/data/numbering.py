@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from sparkugc.config.schema import USUAL_NEIGHBOURS
 from sparkugc.data.accounts import describe_accounts
 from sparkugc.data.log import WORK_OF_A_USER, WORK_OF_AN_ITEM, Axis
 from sparkugc.data.spelling import count_doubtful
@@ -28,8 +29,12 @@ class Owners:
 
 
 def address_ids(owners: Owners, axis: Axis, home: int, inbox: list[Block]) -> Iterator[Block]:
+    """Only the chunks of events need an answer."""
     for block in inbox:
-        yield from _ask(owners.splitters[axis], block.kind, block.sender, home, block.arrays)
+        if block.kind.startswith("event_"):
+            yield from _ask(owners.splitters[axis], block.kind, block.sender, home, block.arrays)
+        else:
+            yield from send_by_id(owners.splitters[axis], block.kind, block.sender, block["id"], block.arrays)
 
 
 def number_items(owners: Owners, owner: int, inbox: list[Block]) -> Iterator[Block]:
@@ -63,7 +68,9 @@ def number_items(owners: Owners, owner: int, inbox: list[Block]) -> Iterator[Blo
     yield Block(owner, "seen_items", owner, seen | {"listed": listed, "consumed": consumed})
     counted = {"listed": listed, "consumed": consumed, "matched": listed & consumed, "created": created}
     counted |= {"disputed": creator != other, "known": is_known}
-    work = WORK_OF_AN_ITEM + np.bincount(of_event, events["events"], count).astype(np.int64)[is_known]
+    # Half of an event's cost here is in the neighbours that it brings, and an item keeps only so many.
+    per_item = np.bincount(of_event, events["events"], count).astype(np.int64)[is_known]
+    work = WORK_OF_AN_ITEM + (per_item + np.minimum(per_item, USUAL_NEIGHBOURS)) // 2
     totals = {name: mask.sum() for name, mask in counted.items()}
     yield report("item", owner, **totals, work=work.sum(), doubtful=count_doubtful(ids))
     yield report(

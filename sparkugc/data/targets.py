@@ -13,10 +13,10 @@ from pyspark.sql import functions as F
 from sparkugc.config.schema import Settings
 from sparkugc.data.assembly import digest
 from sparkugc.data.dataset import Dataset
-from sparkugc.data.log import IndexedLog
+from sparkugc.data.log import Partition
 from sparkugc.data.rules import Rules
 from sparkugc.data.splits import sampled
-from sparkugc.engine.blocks import Arrays, Block, joined, message, of_kind, one, read_message, select_rows
+from sparkugc.engine.blocks import Arrays, Block, message, of_kind, read_message, select_rows
 from sparkugc.engine.ids import factorize
 from sparkugc.engine.serialization import from_column
 from sparkugc.engine.sparse import Ragged
@@ -44,14 +44,12 @@ def with_named_targets(dataset: Dataset, rules: Rules, preferences: DataFrame | 
     )
 
 
-def _choose(
-    is_limited: bool, admits_strangers: bool, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    targets = {name: one(inbox, "targets")[name] for name in ("user", "user_id")}
+def _choose(is_limited: bool, admits_strangers: bool, partition: Partition) -> Iterator[Block]:
+    targets = {name: partition["targets"][name] for name in ("user", "user_id")}
     none = targets["user_id"][:0]
 
     def rows_of(kind: str, **empty: np.ndarray) -> Arrays:
-        found = joined(of_kind(inbox, kind)) if of_kind(inbox, kind) else {"user_id": none} | empty
+        found = partition[kind] if partition.received(kind) else {"user_id": none} | empty
         return {
             name: column if name == "user_id" or isinstance(column, np.ndarray) else from_column(column)
             for name, column in found.items()
@@ -65,10 +63,10 @@ def _choose(
         targets = select_rows(targets, from_column(pc.is_in(targets["user_id"], named)))
         # They share one index, so that naming someone whom the log has never seen leaves the model as it is.
         strangers = (
-            pc.filter(named, pc.invert(pc.is_in(named, one(inbox, "users")["user_id"]))) if admits_strangers else none
+            pc.filter(named, pc.invert(pc.is_in(named, partition["users"]["user_id"]))) if admits_strangers else none
         )
         ids, (of_known, _) = factorize(targets["user_id"], strangers)
-        user = np.full(len(ids), log.users.count, np.int32)
+        user = np.full(len(ids), partition.log.users.count, np.int32)
         user[of_known] = targets["user"]
         targets = {"user": user, "user_id": ids}
 
@@ -79,5 +77,5 @@ def _choose(
     row = places(blocks["user_id"])
     blocked = Ragged.sorted_from(row[row >= 0], count, {"creator": blocks["creator"][row >= 0]}, "creator")
     targets |= {"smoothing": smoothing[:-1], "blocked_starts": blocked.starts, "blocked": blocked.columns["creator"]}
-    yield Block(partition, "targets", partition, targets)
-    yield message("targets", [count, digest(targets)], partition)
+    yield partition.block("targets", targets)
+    yield message("targets", [count, digest(targets)], partition.number)

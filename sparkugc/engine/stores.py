@@ -69,7 +69,9 @@ class ScratchFolder(Store):
 def temporary_store(spark: SparkSession) -> Store:
     """Only in local mode do tasks share the driver's disk, and only the JVM can encrypt what it puts there."""
     is_encrypted = spark.conf.get("spark.io.encryption.enabled", "false") != "false"
-    return ScratchFolder() if str(spark.sparkContext.master).partition("[")[0] == "local" and not is_encrypted else Store()
+    return (
+        ScratchFolder() if str(spark.sparkContext.master).partition("[")[0] == "local" and not is_encrypted else Store()
+    )
 
 
 def finish_deleting() -> None:

@@ -10,7 +10,7 @@ import pandas as pd
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkugc.evaluation import exhibits
+from sparkugc.evaluation import experiments
 from sparkugc.evaluation.metrics import Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
@@ -136,7 +136,7 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
                     variant.label: history for variant, history in zip(variants, histories, strict=True)
                 }
                 if chosen.exhibits:
-                    _add_exhibits(comparison, split, meter, protocol, variants, ranks, found)
+                    _add_experiments(comparison, split, meter, protocol, variants, ranks, found)
             measured.append(
                 found.assign(
                     repeat=repeat,
@@ -170,21 +170,21 @@ def _score_all(split: Split, variants: list[Variant], protocol: Protocol) -> tup
     return reduce(DataFrame.union, (ranks for ranks, _ in results)), [history for _, history in results]
 
 
-def _add_exhibits(
+def _add_experiments(
     comparison: Comparison, split: Split, meter: Meter, protocol: Protocol,
     variants: list[Variant], ranks: DataFrame, found: pd.DataFrame,
 ) -> None:  # fmt: skip
     dataset = split.dataset
-    comparison.shared_items = exhibits.shared_items(dataset, protocol.settings.seed)
+    comparison.shared_items = experiments.shared_items(dataset, protocol.settings.seed)
     if dataset.items.select("creator_id").dropna().head():
-        comparison.similarity = exhibits.similarity_histograms(dataset, split.features)
+        comparison.similarity = experiments.similarity_histograms(dataset, split.features)
         overall = found[(found.slice == "all") & (found.metric == comparison.metric)]
         leader = int(overall.variant.iloc[overall.value.argmax()])
-        shown = exhibits.most_shown_creators(dataset, ranks.where(F.col("variant") == leader))
+        shown = experiments.most_shown_creators(dataset, ranks.where(F.col("variant") == leader))
         comparison.most_shown = {variants[leader].label: shown}
     if base := next((variant for variant in variants if variant.settings.model.name == "naive_bayes"), None):
         steps = pd.DataFrame(
-            [(setting, value) for setting, values in exhibits.SWEEPS.items() for value in values],
+            [(setting, value) for setting, values in experiments.SWEEPS.items() for value in values],
             columns=["setting", "at"],
         )
         swept = [

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
-from math import inf, log2
+from math import inf
 from typing import NamedTuple
 
+import numpy as np
 from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 
 from sparkugc.data.dataset import Dataset
 from sparkugc.engine.blocks import NO_CREATOR
+from sparkugc.engine.discounts import discount, ideal_dcg
 
 # Fixed bounds, so that a slice means the same in every split and on every site.
 SLICE_BOUNDS = (0, 1, 5, 20, 100)
@@ -55,8 +56,10 @@ class Meter:
         group = ["variant", "slice", "user"]
         tests = self._sliced(ranks.where(~F.isnan("auc")))
         hit_number = F.row_number().over(Window.partitionBy(*group).orderBy(F.col("rank") == 0, "rank"))
-        ideal = F.from_json(
-            F.lit(str([*accumulate(1 / log2(2 + n) for n in range(max(self.cutoffs)))])), "array<double>"
+        places = np.arange(longest := max(self.cutoffs))
+        gains, ideal = (
+            F.from_json(F.lit(str(values.tolist())), "array<double>")
+            for values in (discount(places, longest), ideal_dcg(places + 1, longest))
         )
         relevant, metrics = F.count("*"), {"auc": F.avg("auc")}
         for k in self.cutoffs:
@@ -68,7 +71,7 @@ class Meter:
             metrics |= {
                 f"precision@{k}": hits / k,
                 f"recall@{k}": hits / relevant,
-                f"ndcg@{k}": over_hits(1 / F.log2(F.col("rank") + 1)) / ideal[F.least(relevant, F.lit(k)) - 1],
+                f"ndcg@{k}": over_hits(gains[F.col("rank") - 1]) / ideal[F.least(relevant, F.lit(k)) - 1],
                 f"map@{k}": over_hits(F.col("hit_number") / F.col("rank")) / relevant,
                 f"mrr@{k}": over_hits(F.when(F.col("hit_number") == 1, 1 / F.col("rank")).otherwise(0)),
                 f"hit_rate@{k}": F.least(hits, F.lit(1)),

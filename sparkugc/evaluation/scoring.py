@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, of_kind, select_rows
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Array, Arrays, select_rows
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists
@@ -15,15 +15,13 @@ from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock,
 SCORES_PER_TILE = 2**21
 
 
-def score_users(
-    ranking: Ranking, order: Order, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Arrays]:
+def score_users(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
     """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair), for the users who have `tests`."""
-    everyone, catalogue = (
-        Audience.of(log, partition, inbox).with_table("tests", of_kind(inbox, "tests"), "item"),
-        ranking.load_catalogue(),
-    )
-    for audience in ranking.batches(order.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), inbox):
+    everyone = Audience.of(partition).with_table("tests", partition["tests"], "item")
+    catalogue = ranking.load_catalogue()
+    for audience in ranking.batches(
+        order.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), partition
+    ):
         yield _score_batch(ranking.scorer, order, audience, catalogue)
 
 
@@ -33,11 +31,9 @@ def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Ca
     both = {"item": np.append(history.columns["item"], tests.columns["item"])}
     consumed = Ragged.sorted_from(np.append(history.rows, tests.rows), len(audience), both, "item")
     scorer, audience = scorer.prepared(lists, audience, catalogue)
-    own_scores, below, rivals = (
-        np.zeros(tests.starts[-1], np.float32),
-        np.zeros(tests.starts[-1], np.int64),
-        np.zeros(len(audience), np.int64),
-    )
+    own_scores = np.zeros(tests.starts[-1], np.float32)
+    below = np.zeros(tests.starts[-1], np.int64)
+    rivals = np.zeros(len(audience), np.int64)
     for block in _shown(catalogue):
         fill_lists(scorer, lists, audience, block)
         _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)

@@ -12,7 +12,7 @@ from sparkugc.evaluation.metrics import upper_bound
 
 CONFIDENCE = 0.95
 SIGNIFICANCE = 0.01
-CONTENDER = ["model", "dimensions"]
+VARIANT_KEY = ["model", "dimensions"]
 TEST_COUNTS = ["test_users", "test_pairs"]
 # Most users score 0, so a mean over fewer is far from normal, and a test that assumes so misleads.
 FEWEST_TEST_USERS = 30
@@ -34,7 +34,7 @@ def summarise(measured: pd.DataFrame, overlap: float, tested: pd.DataFrame) -> p
     The interval is Student's: over the repeats, or over the users of a single one. A mean over few users, or
     without any spread, is given at least Wilson's interval, which needs no estimate of the spread.
     """
-    groups = measured.groupby([*CONTENDER, "slice", "metric"], dropna=False, sort=False)
+    groups = measured.groupby([*VARIANT_KEY, "slice", "metric"], dropna=False, sort=False)
     summary = groups.agg(
         mean=("value", "mean"), repeats=("value", "size"), spread=("value", "sem"),
         users=("users", "mean"), error=("error", "first"), tested_slice=("tested_slice", "first"),
@@ -92,7 +92,7 @@ def tukey(values: pd.DataFrame, overlap: float) -> pd.DataFrame:
 
 def compare(measured: pd.DataFrame, metrics: list[str], overlap: float, tested: pd.DataFrame) -> pd.DataFrame:
     """Tukey's test among all variants, over all users, for each of these metrics. Too few users get no test."""
-    names = measured.drop_duplicates("variant").set_index("variant")[CONTENDER]
+    names = measured.drop_duplicates("variant").set_index("variant")[VARIANT_KEY]
     found = []
     for metric in metrics:
         overall = measured[(measured.slice == "all") & (measured.metric == metric)]
@@ -101,7 +101,7 @@ def compare(measured: pd.DataFrame, metrics: list[str], overlap: float, tested: 
             (metric, *names.loc[values.columns[first]], *names.loc[values.columns[second]], *figures)
             for first, second, *figures in tukey(values, overlap).itertuples(index=False)
         ]
-    columns = ["metric", *CONTENDER, "other_model", "other_dimensions", "difference", "low", "high", "p_value"]
+    columns = ["metric", *VARIANT_KEY, "other_model", "other_dimensions", "difference", "low", "high", "p_value"]
     pairs = pd.DataFrame(found, columns=columns).astype({"dimensions": "Int32", "other_dimensions": "Int32"})
     # These metrics all run from 0 to 1.
     pairs[["low", "high"]] = pairs[["low", "high"]].clip(-1, 1)

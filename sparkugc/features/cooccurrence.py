@@ -8,14 +8,14 @@ from math import ceil
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, report, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.heaps import EMPTY, pack_key, replace_least, unpack_keys
 from sparkugc.engine.ids import take
 from sparkugc.engine.selection import choose_best, offer_values
-from sparkugc.engine.sparse import Ragged, compress, distinct_sorted, find, look_up
+from sparkugc.engine.sparse import Ragged, compress, distinct_sorted, find
 from sparkugc.features.popularity import popularity_before
 from sparkugc.features.sample import is_sampled, sampled_share
 
@@ -58,78 +58,66 @@ def share_counted_items(log: IndexedLog, found: Blocks) -> Shared:
     return log.share(_describe_counted, found.only("item_totals"), log.only("items", "item_ids"))
 
 
-def published_rows(counted: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
-    items, pairs = joined(counted.blocks()), one(inbox, "cooccurrence")
+def published_rows(counted: Shared, partition: Partition) -> Iterator[Arrays]:
+    items, pairs = joined(counted.blocks()), partition["cooccurrence"]
     own, given = find(items["item"], pairs["item"]), find(items["item"], pairs["given_item"])
     ids = {"item_id": take(items["item_id"], own), "given_item_id": take(items["item_id"], given)}
     yield ids | {"users": pairs["users"].astype(np.int64), "p_s": pairs["users"] / items["panel_consumers"][given]}
 
 
-def _describe_counted(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    totals, items = one(inbox, "item_totals"), one(inbox, "items")
+def _describe_counted(partition: Partition) -> Iterator[Block]:
+    totals, items = partition["item_totals"], partition["items"]
     counted = select_rows({name: totals[name] for name in ("item", "panel_consumers")}, totals["panel_consumers"] > 0)
-    described = {"item_id": one(inbox, "item_ids")["item_id"], "creator": items["creator"], "allowed": items["allowed"]}
-    yield Block(
-        partition, "items", partition, counted | select_rows(described, counted["item"] - log.items.first(partition))
-    )
+    described = {"item_id": partition["item_ids"]["item_id"], "creator": items["creator"], "allowed": items["allowed"]}
+    yield partition.block("items", counted | select_rows(described, counted["item"] - partition.first("item")))
 
 
-def _offer_coverage(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    yield offer_values(
-        partition,
-        look_up(inbox, "coverage", "user", log.users.indices(partition), coverage=-np.inf)["coverage"][:, None],
-    )
+def _offer_coverage(partition: Partition) -> Iterator[Block]:
+    yield offer_values(partition.number, partition.look_up("coverage", "user", coverage=-np.inf)["coverage"][:, None])
 
 
-def _sample_histories(
-    longest: int, share: float, now: float | None, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    block = one(inbox, "pairs")
+def _sample_histories(longest: int, share: float, now: float | None, partition: Partition) -> Iterator[Block]:
+    block = partition["pairs"]
     pairs = Ragged(block["starts"], {"item": block["item"]})
     pairs = pairs if now is None else pairs.where(block["age"] > now)
-    yield report("sums", partition, consumers=np.count_nonzero(pairs.lengths), pairs=pairs.starts[-1])
-    in_panel = (pairs.lengths > 0) & (pairs.lengths <= longest) & is_sampled(share, log.users.indices(partition))
-    for panel in of_kind(inbox, "chosen"):
+    yield partition.report("sums", consumers=np.count_nonzero(pairs.lengths), pairs=pairs.starts[-1])
+    in_panel = (pairs.lengths > 0) & (pairs.lengths <= longest) & is_sampled(share, partition.indices("user"))
+    for panel in partition.received("chosen"):
         in_panel &= panel["chosen"][:, 0]
     histories = pairs.take(np.flatnonzero(in_panel))
     lengths = histories.lengths.astype(np.int32)
-    yield Block(partition, "histories", partition, {"length": lengths, "item": histories.columns["item"]})
+    yield partition.block("histories", {"length": lengths, "item": histories.columns["item"]})
     items, place = distinct_sorted(histories.columns["item"])
     sums: Arrays = {
         "panel_consumers": np.bincount(place).astype(np.int32),
         "companions": np.bincount(place, np.repeat(lengths - 1, lengths)),
     }
-    yield from log.items.send("sums", partition, items, {"item": items} | sums)
+    yield from partition.to_items("sums", {"item": items} | sums)
 
 
-def _add_up(share: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    sums, popular = joined(of_kind(inbox, "sums")), one(inbox, "popularity")
+def _add_up(share: float, partition: Partition) -> Iterator[Block]:
+    sums, popular = partition["sums"], partition["popularity"]
     place, known = find(popular["item"], sums["item"]), {name: popular[name] for name in ("item", "consumers")}
     sampled = {
         name: np.bincount(place, sums[name], len(popular["item"])).astype(np.int64)
         for name in ("panel_consumers", "companions")
     }
     scaled = {name: np.rint(count / share).astype(np.int64) for name, count in sampled.items()}
-    yield Block(partition, "item_totals", partition, known | scaled)
-    yield Block(
-        partition,
-        "counted",
-        partition,
-        select_rows(known | {"companions": sampled["companions"]}, sampled["panel_consumers"] > 0),
+    yield partition.block("item_totals", known | scaled)
+    yield partition.block(
+        "counted", select_rows(known | {"companions": sampled["companions"]}, sampled["panel_consumers"] > 0)
     )
-    yield report("sums", partition, **{name: count.sum() for name, count in scaled.items()})
+    yield partition.report("sums", **{name: count.sum() for name, count in scaled.items()})
 
 
-def _count(
-    limit: int | None, share: float, shared: Shared, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
+def _count(limit: int | None, share: float, shared: Shared, partition: Partition) -> Iterator[Block]:
     histories, items = (joined(of_kind(shared.blocks(), kind)) for kind in ("histories", "counted"))
     # An item's rank settles ties in pruning: more consumers first, and then by id. It also packs the busy counters.
     ranked = np.argsort(-items["consumers"], kind="stable")
     rank = np.empty(len(ranked), np.int32)
     rank[ranked] = np.arange(len(ranked))
-    own, starts = one(inbox, "counted").arrays, np.append(0, np.cumsum(histories["length"]))
-    for index in of_kind(inbox, "index"):
+    own, starts = partition["counted"], np.append(0, np.cumsum(histories["length"]))
+    for index in partition.received("index"):
         own = select_rows(own, find(index["item"], own["item"]) >= 0)
     place, own_place = find(items["item"], histories["item"]), find(items["item"], own["item"])
     is_own = np.zeros(len(rank), bool)
@@ -145,8 +133,8 @@ def _count(
     found = heaps != EMPTY
     counts, ranks = unpack_keys(heaps[found])
     rows = {"item": np.repeat(own["item"], room)[found], "given_item": items["item"][ranked[ranks]]}
-    yield Block(partition, "cooccurrence", partition, rows | {"users": np.rint(counts / share).astype(np.int32)})
-    yield report("sums", partition, neighbours=len(counts))
+    yield partition.block("cooccurrence", rows | {"users": np.rint(counts / share).astype(np.int32)})
+    yield partition.report("sums", neighbours=len(counts))
 
 
 @compiled

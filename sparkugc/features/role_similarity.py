@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Block, joined, one
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Block, joined
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import distinct_sorted, find, group_by_key
@@ -22,24 +22,22 @@ def role_similarity(most_users: int, log: IndexedLog, popularity: Blocks) -> Blo
     formed. The counts are scaled up to all users.
     """
     share = min(sampled_share(log), most_users / log.consumer_count)
-    consumers = log.share(partial(_sampled_consumers, share), popularity.only("consumers"))
+    consumers = log.share(partial(_sampled_consumers, share), popularity.only("consumers", "consumption"))
     found = log.keep("counts", partial(_count, share, consumers), log.only("pairs", "works"))
     return found.with_figures(similarity_sample=share)
 
 
-def _sampled_consumers(share: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    pairs = one(inbox, "consumers")
+def _sampled_consumers(share: float, partition: Partition) -> Iterator[Block]:
+    pairs = partition["consumers"] | partition["consumption"]
     chosen = is_sampled(share, pairs["user"]) if share < 1 else slice(None)
-    items, starts, users = group_by_key(pairs["place"][chosen] + log.items.first(partition), pairs["user"][chosen])
-    yield Block(
-        partition, "consumers", partition, {"item": items, "length": np.diff(starts).astype(np.int32), "user": users}
-    )
+    items, starts, users = group_by_key(pairs["place"][chosen] + partition.first("item"), pairs["user"][chosen])
+    yield partition.block("consumers", {"item": items, "length": np.diff(starts).astype(np.int32), "user": users})
 
 
-def _count(share: float, shared: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def _count(share: float, shared: Shared, partition: Partition) -> Iterator[Block]:
     sample = joined(shared.blocks())
     consumed, created = [
-        (own["starts"], find(sample["item"], own["item"])) for own in (one(inbox, "pairs"), one(inbox, "works"))
+        (own["starts"], find(sample["item"], own["item"])) for own in (partition["pairs"], partition["works"])
     ]
     users, consumers = distinct_sorted(sample["user"])
     counts = _count_unions(
@@ -47,7 +45,7 @@ def _count(share: float, shared: Shared, log: IndexedLog, partition: int, inbox:
     )
     table = {name: np.rint(count / share).astype(np.int64) for name, count in zip(COUNTS, counts, strict=True)}
     table |= {"h1": counts[2] / np.maximum(counts[0], 1), "h2": counts[2] / np.maximum(counts[1], 1)}
-    yield Block(partition, "role_similarity", partition, {"user": log.users.indices(partition)} | table)
+    yield partition.block("role_similarity", {"user": partition.indices("user")} | table)
 
 
 @compiled

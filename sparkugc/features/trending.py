@@ -5,8 +5,8 @@ from functools import partial
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, one, read_message
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, read_message
 from sparkugc.engine.discounts import discount
 from sparkugc.engine.engine import Blocks
 
@@ -35,10 +35,9 @@ def decayed_counts(item: Array, age: Array, weight: Array, items: int, now: floa
     """Each item's weights as of `now` days before the cut, halved for every half-life of their age by then."""
     # Beyond this many half-lives nothing is left in single precision.
     counted = np.flatnonzero((age > now) & (age < now + 150 * half_life))
+    decayed = weight[counted] * np.exp2((now - age[counted].astype(float)) / half_life)
     # Of no values at all, bincount gives integers.
-    return np.bincount(
-        item[counted], weight[counted] * np.exp2((now - age[counted].astype(float)) / half_life), items
-    ).astype(float)
+    return np.bincount(item[counted], decayed, items).astype(float)
 
 
 def count_floor(consumers: Array, silent_days: Array) -> Array:
@@ -51,34 +50,36 @@ def count_floor(consumers: Array, silent_days: Array) -> Array:
     return 1e-9 * (consumers + 0.5) * (RECENT_DAYS / np.clip(silent_days, RECENT_DAYS, LONGEST_SILENCE)) ** 8
 
 
-def _events(inbox: list[Block]) -> Arrays:
+def _events(partition: Partition) -> Arrays:
     """The pairs, and the creation of each listed item."""
-    pairs, items = one(inbox, "consumption"), one(inbox, "items")
+    pairs, items = partition["consumption"], partition["items"]
     listed = np.flatnonzero(items["listed"]).astype(np.int32)
     created = {"place": listed, "age": items["age"][listed], "weight": np.ones(len(listed), np.float32)}
     events = {name: np.append(pairs[name], created[name]) for name in created}
     return events | {"is_pair": np.arange(len(events["age"])) < len(pairs["age"])}
 
 
-def _score(half_life: float | None, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    size = log.items.size(partition)
-    scores = consumers = np.bincount(one(inbox, "consumption")["place"], minlength=size)
+def _score(half_life: float | None, partition: Partition) -> Iterator[Block]:
+    size = partition.size("item")
+    scores = consumers = np.bincount(partition["consumption"]["place"], minlength=size)
     if half_life:
-        events, latest = _events(inbox), np.full(size, np.inf)
+        events, latest = _events(partition), np.full(size, np.inf)
         np.minimum.at(latest, events["place"], events["age"])
-        counts = decayed_counts(events["place"], events["age"], events["weight"], size, log.idle_days, half_life)
-        scores = counts + count_floor(consumers, latest - log.idle_days)
-    yield Block(partition, "fallback", partition, {"fallback": scores.astype(np.float32), "consumers": consumers})
+        counts = decayed_counts(
+            events["place"], events["age"], events["weight"], size, partition.log.idle_days, half_life
+        )
+        scores = counts + count_floor(consumers, latest - partition.log.idle_days)
+    yield partition.block("fallback", {"fallback": scores.astype(np.float32), "consumers": consumers})
 
 
-def _daily_leaders(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def _daily_leaders(partition: Partition) -> Iterator[Block]:
     """For each of the last days and each half-life: the partition's top items as the day began, and what they drew."""
-    events, size, first = _events(inbox), log.items.size(partition), log.idle_days + TESTED_DAYS
+    events, size, first = _events(partition), partition.size("item"), partition.log.idle_days + TESTED_DAYS
     place, age, weight, is_pair = events.values()
     counts = np.stack([decayed_counts(place, age, weight, size, first, half_life) for half_life in HALF_LIVES])
     place, age, weight, is_pair = (column[age <= first] for column in events.values())
-    day, unlisted, leaders = np.ceil(age), ~one(inbox, "items")["listed"], []
-    for start in range(first, log.idle_days, -1):
+    day, unlisted, leaders = np.ceil(age), ~partition["items"]["listed"], []
+    for start in range(first, partition.log.idle_days, -1):
         on_day = np.flatnonzero(day == start)
         gained = np.bincount(place[on_day], is_pair[on_day], size)
         counts[:, unlisted] = 0
@@ -87,14 +88,11 @@ def _daily_leaders(log: IndexedLog, partition: int, inbox: list[Block]) -> Itera
             least = np.sort(count[:: size // 2000 + 1])[-LIST_LENGTH:][:1].min(initial=np.inf)
             best = np.flatnonzero((count >= least) & (count > 0))
             best = best[np.argsort(-count[best], kind="stable")[:LIST_LENGTH]]
-            leaders.append(
-                np.stack(
-                    [np.full(len(best), trial), -count[best], best + log.items.first(partition), gained[best]], axis=1
-                )
-            )
+            columns = np.full(len(best), trial), -count[best], best + partition.first("item"), gained[best]
+            leaders.append(np.column_stack(columns))
             count *= np.exp2(-1 / half_life)
             np.add.at(count, place[on_day], weight[on_day] * np.exp2((start - 1 - age[on_day]) / half_life))
-    yield Block(0, "leaders", partition, {"rows": np.concatenate(leaders)})
+    yield partition.block("leaders", {"rows": np.concatenate(leaders)}, to=0)
 
 
 def _choose_half_life(partition: int, inbox: list[Block]) -> Iterator[Block]:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Arrays
 from sparkugc.engine.engine import Blocks
 from sparkugc.features.cache import Features
 from sparkugc.retrieval.catalogue import catalogue_blocks
@@ -68,8 +68,8 @@ class Recommender(ABC):
         return creator_ranker(log, FactorScorer(1), items, Blocks())
 
 
-def _without_vectors(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
-    size = log.items.size(partition)
+def _without_vectors(partition: Partition) -> Arrays:
+    size = partition.size("item")
     return {
         "scored": np.zeros(size, bool),
         "vector": np.zeros((size, 1), np.float32),

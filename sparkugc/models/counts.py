@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Arrays
 from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.retrieval.catalogue import catalogue_blocks, group_count, share_catalogue
@@ -30,5 +30,5 @@ class CountRecommender(Recommender):
         return Ranker(Ranking(ColumnScorer(self.column), [self.name], catalogue.load))
 
 
-def _all_scored(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
-    return {"scored": np.ones(log.items.size(partition), bool)}
+def _all_scored(partition: Partition) -> Arrays:
+    return {"scored": np.ones(partition.size("item"), bool)}

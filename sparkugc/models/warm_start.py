@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.log import MICROS_A_DAY, MOST_VALIDATED, IndexedLog
-from sparkugc.engine.blocks import Block, one, report
+from sparkugc.data.log import MICROS_A_DAY, MOST_VALIDATED, IndexedLog, Partition
+from sparkugc.engine.blocks import Block
 from sparkugc.engine.engine import Blocks
-from sparkugc.engine.sparse import Ragged, look_up
 from sparkugc.models.factors.training_set import TrainingSet
 
 # Once this share of the log has come since the last cold start, what that start chose from the data is out of date.
@@ -68,16 +67,12 @@ def validated_on_new(log: IndexedLog, start: Figures, new_share: float) -> Train
     return TrainingSet(validated_share=share, validated_days=days_since(start, log))
 
 
-def _count_new(days: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def _count_new(days: float, partition: Partition) -> Iterator[Block]:
     """The pairs that are younger than the model or by a user whom it lacks, and the same by item."""
-    users, items = (
-        look_up(inbox, f"{axis}_state_index", axis, log.ranges(axis).indices(partition))["known"]
-        for axis in ("user", "item")
-    )
-    by_user, by_item = Ragged.of(one(inbox, "pairs").arrays), one(inbox, "consumption")
-    yield report(
+    users, items = (partition.look_up(f"{axis}_state_index", axis)["known"] for axis in ("user", "item"))
+    by_user, by_item = partition.ragged("pairs"), partition["consumption"]
+    yield partition.report(
         "new",
-        partition,
         by_user=np.count_nonzero((by_user.columns["age"] <= days) | ~users[by_user.rows]),
         by_item=np.count_nonzero((by_item["age"] <= days) | ~items[by_item["place"]]),
     )

@@ -67,10 +67,8 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
     try:
         yield publication
         after = before.withdrawing_after(output.last_date).after(run, publication.tables)
-        changed, moved = (
-            _differing(before.dates.get(day, {}), after.dates[day]),
-            _differing(before.latest(), after.latest()),
-        )
+        changed = _differing(before.dates.get(day, {}), after.dates[day])
+        moved = _differing(before.latest(), after.latest())
         for table in changed:
             table_writer.refuse_foreign(table, day, before)
         _write_journal(output, run, changed, moved)

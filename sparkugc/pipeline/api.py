@@ -70,10 +70,8 @@ class Community:
         spark = spark or (interactions.sparkSession if interactions is not None else SparkSession.active())
         check_spark(spark)
         self.spark, self.progress = spark, Progress(partial(count_tasks, spark))
-        self._engine, self._frames = (
-            SparkEngine(spark, progress=self.progress),
-            Frames(spark, self.settings.broadcast_rows),
-        )
+        self._engine = SparkEngine(spark, progress=self.progress)
+        self._frames = Frames(spark, self.settings.broadcast_rows)
         try:
             with self.progress.stage("read"):
                 self._inputs = inputs or read_inputs(spark, self.settings, given)

@@ -9,8 +9,8 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Recommend
 from sparkugc.data.dataset import Dataset
-from sparkugc.data.log import Axis, IndexedLog
-from sparkugc.engine.blocks import Block, joined, select_rows
+from sparkugc.data.log import Axis, Partition
+from sparkugc.engine.blocks import Block, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.serialization import from_column
@@ -80,9 +80,9 @@ def similar_items(dataset: Dataset, counts: Blocks, chosen: Recommend) -> Table:
     )
 
 
-def _in_order(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    rows = joined(inbox)
-    yield Block(partition, "cooccurrence", partition, select_rows(rows, pair_order(rows["item"], rows["given_item"])))
+def _in_order(partition: Partition) -> Iterator[Block]:
+    rows = partition["rows"]
+    yield partition.block("cooccurrence", select_rows(rows, pair_order(rows["item"], rows["given_item"])))
 
 
 def _as_shared_state(task: int, batches: Batches) -> Iterator[Block]:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.log import IndexedLog
+from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Block, joined, of_kind, read_message
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.hashing import hash_fraction
@@ -38,19 +38,14 @@ def with_indexes(
     return indexed.with_figures(retrieval_recall=read_message(reports[0])) if reports else indexed
 
 
-def _draw_users(
-    scorer: FactorScorer, seed: int, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    audience = scorer.with_model(Audience.of(log, partition, inbox), inbox)
+def _draw_users(scorer: FactorScorer, seed: int, partition: Partition) -> Iterator[Block]:
+    audience = scorer.with_model(Audience.of(partition), partition)
     order = np.argsort(hash_fraction("trial", seed, audience.users["user"][audience.personal]))
-    drawn = audience.take(audience.personal[order[: -(-TRIED_USERS // log.partitions)]])
+    drawn = audience.take(audience.personal[order[: -(-TRIED_USERS // partition.log.partitions)]])
     history = drawn.history
     history = history.where(np.arange(history.starts[-1]) - history.starts[history.rows] < MOST_TRIED_HISTORY)
-    yield Block(
-        partition,
-        "tried",
-        partition,
-        {"vector": drawn.users["vector"], "length": history.lengths, "item": history.columns["item"]},
+    yield partition.block(
+        "tried", {"vector": drawn.users["vector"], "length": history.lengths, "item": history.columns["item"]}
     )
 
 

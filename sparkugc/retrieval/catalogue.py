@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from math import ceil
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.retrieval.scan import Catalogue, ItemBlock
 
@@ -15,8 +15,8 @@ GROUP_BYTES = 2**27
 # Its ids, marks and fallback score.
 BYTES_OF_AN_ITEM = 64
 
-# From the log, a partition and its inbox to the model's columns for each of its items, `scored` among them.
-type ItemColumns = Callable[[IndexedLog, int, list[Block]], Arrays]
+# The model's columns for each of a partition's items, `scored` among them.
+type ItemColumns = Callable[[Partition], Arrays]
 
 
 @dataclass(frozen=True)
@@ -54,16 +54,12 @@ def share_catalogue(log: IndexedLog, name: str, blocks: Blocks, groups: int) -> 
     return SharedCatalogue(log.engine.share(kept, groups))
 
 
-def item_rows(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+def item_rows(partition: Partition) -> Arrays:
     """The columns that every model's catalogue has."""
-    items = {name: one(inbox, "items")[name] for name in ("creator", "shown", "allowed")}
-    return (
-        {"item": log.items.indices(partition)} | items | one(inbox, "item_ids").arrays | one(inbox, "fallback").arrays
-    )
+    items = {name: partition["items"][name] for name in ("creator", "shown", "allowed")}
+    return {"item": partition.indices("item")} | items | partition["item_ids"] | partition["fallback"]
 
 
-def _catalogue_block(
-    columns: ItemColumns, groups: int, with_unshown: bool, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    rows = item_rows(log, partition, inbox) | columns(log, partition, inbox)
-    yield Block(partition % groups, "items", partition, select_rows(rows, rows["shown"] | with_unshown))
+def _catalogue_block(columns: ItemColumns, groups: int, with_unshown: bool, partition: Partition) -> Iterator[Block]:
+    rows = item_rows(partition) | columns(partition)
+    yield partition.block("items", select_rows(rows, rows["shown"] | with_unshown), to=partition.number % groups)

@@ -6,8 +6,8 @@ from functools import partial
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import NO_CREATOR, Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import NO_CREATOR, Arrays, Block, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.sparse import Ragged, pair_order, row_starts
 from sparkugc.retrieval.catalogue import group_count, share_catalogue
@@ -20,7 +20,7 @@ from sparkugc.retrieval.scan import Audience
 class CreatorScorer(FactorScorer):
     """A user's own name and the creators whose work they know are left out."""
 
-    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+    def with_model(self, audience: Audience, partition: Partition) -> Audience:
         history = audience.history
         rows, creator = history.rows, history.columns["creator"]
         # Someone who knows only items without a creator still has a vector: their own name is a history of one.
@@ -28,7 +28,7 @@ class CreatorScorer(FactorScorer):
         keys, places = np.unique(rows.astype(np.int64) << 32 | creator, return_inverse=True)
         known: Arrays = {"item": keys.astype(np.int32), "events": np.bincount(places, history.columns["events"])}
         return super().with_model(
-            audience.with_rows(history=Ragged(row_starts(keys >> 32, len(audience)), known)), inbox
+            audience.with_rows(history=Ragged(row_starts(keys >> 32, len(audience)), known)), partition
         )
 
 
@@ -40,24 +40,22 @@ def creator_ranker(log: IndexedLog, scorer: FactorScorer, items: Blocks, user_ve
     return Ranker(Ranking(CreatorScorer(scorer.width, scorer.device), ["creator"], catalogue.load), user_vectors)
 
 
-def _send_to_creators(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    items = {name: one(inbox, "items")[name] for name in ("item", "creator", "scored", "fallback", "bias", "vector")}
+def _send_to_creators(partition: Partition) -> Iterator[Block]:
+    items = {name: partition["items"][name] for name in ("item", "creator", "scored", "fallback", "bias", "vector")}
     items = select_rows(items, items["creator"] != NO_CREATOR)
-    return log.users.send("items", partition, items["creator"], items)
+    return partition.to_users("items", items, "creator")
 
 
-def _summarise(groups: int, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def _summarise(groups: int, partition: Partition) -> Iterator[Block]:
     """ln Σ_i exp(b_i + c·k_i) over a creator's items is, to first order in c, ln Σ exp(b_i) plus c times the
     mean of the k_i weighted by exp(b_i)."""
-    items = joined(of_kind(inbox, "items"))
+    items = partition["items"]
     items = select_rows(items, pair_order(items["creator"], items["item"]))
     creators, firsts = np.unique(items["creator"], return_index=True)
     weight = np.exp(items["bias"].astype(np.float64)) * items["scored"]
     total = np.add.reduceat(weight, firsts)
-    divisor, ids = (
-        np.where(total > 0, total, 1),
-        one(inbox, "users")["user_id"].take(creators - log.users.first(partition)),
-    )
+    divisor = np.where(total > 0, total, 1)
+    ids = partition["users"]["user_id"].take(creators - partition.first("user"))
     rows = {
         **dict.fromkeys(("item", "creator"), creators),
         **dict.fromkeys(("item_id", "creator_id"), ids),
@@ -67,4 +65,4 @@ def _summarise(groups: int, log: IndexedLog, partition: int, inbox: list[Block])
         "bias": np.log(divisor).astype(np.float32),
         "vector": (np.add.reduceat(items["vector"] * weight[:, None], firsts) / divisor[:, None]).astype(np.float32),
     }
-    yield Block(partition % groups, "items", partition, rows)
+    yield partition.block("items", rows, to=partition.number % groups)

@@ -13,7 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from sparkugc.engine.blocks import Array, Arrays, Block
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.devices import choose_device, uses_gpu
 from sparkugc.engine.sparse import look_up
@@ -50,9 +51,9 @@ class FactorScorer(Scorer):
     width: int
     device: str = "cpu"
 
-    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+    def with_model(self, audience: Audience, partition: Partition) -> Audience:
         blank = {"consumer_vector": np.zeros(self.width, np.float32), "has_consumer_vector": True}
-        found = look_up(inbox, "user_vectors", "user", audience.users["user"], **blank)
+        found = look_up(partition.inbox, "user_vectors", "user", audience.users["user"], **blank)
         return audience.with_users(
             vector=found["consumer_vector"], scored=found["known"] & found["has_consumer_vector"]
         )
@@ -136,10 +137,8 @@ def _scan(
     tiles: Tiles, centre_scores: Array, keys: Array, small_keys: Rounded, biases: Array, items: Array, creators: Array,
 ) -> None:  # fmt: skip
     floors, small_biases = np.empty(len(rows), np.int16), np.full(len(keys), LOWEST, np.int16)
-    active, candidates = (
-        np.empty(TILE_USERS + GROUP_USERS, np.int64),
-        np.empty((TILE_USERS + GROUP_USERS) * TILE_ITEMS, np.int64),
-    )
+    active = np.empty(TILE_USERS + GROUP_USERS, np.int64)
+    candidates = np.empty((TILE_USERS + GROUP_USERS) * TILE_ITEMS, np.int64)
     for user_tile, first_user in enumerate(range(0, len(rows), TILE_USERS)):
         query_norm, query_error = small_queries.longest[user_tile], small_queries.error[user_tile]
         for tile, first in enumerate(range(0, len(keys), TILE_ITEMS)):

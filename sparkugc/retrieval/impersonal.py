@@ -5,30 +5,28 @@ from collections.abc import Iterator
 import numpy as np
 
 from sparkugc.config.schema import Recommend
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block, joined, one, select_rows
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import distinct_sorted, find
 from sparkugc.retrieval.catalogue import item_rows
 from sparkugc.retrieval.lists import finished_lists, impersonal_lists, offer_each, offer_ranking
 
 
-def best_of_partition(chosen: Recommend, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    items = item_rows(log, partition, inbox)
+def best_of_partition(chosen: Recommend, partition: Partition) -> Iterator[Block]:
+    items = item_rows(partition)
     best = _best(chosen, select_rows(items, items["shown"]))
-    yield Block(0, "best", partition, select_rows(best, np.argsort(best["item"])))
+    yield partition.block("best", select_rows(best, np.argsort(best["item"])), to=0)
 
 
-def fallback_rows(chosen: Recommend, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+def fallback_rows(chosen: Recommend, partition: Partition) -> Iterator[Arrays]:
     """From every partition's best."""
-    yield _best(chosen, joined(inbox))
+    yield _best(chosen, partition["best"])
 
 
-def similar_rows(
-    chosen: Recommend, share: float, counted: Shared, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Arrays]:
+def similar_rows(chosen: Recommend, share: float, counted: Shared, partition: Partition) -> Iterator[Arrays]:
     """By the cosine of two items' consumers. A pair with fewer users behind it could show one person's history."""
-    items, pairs = joined(counted.blocks()), one(inbox, "cooccurrence")
+    items, pairs = joined(counted.blocks()), partition["cooccurrence"]
     own, other = find(items["item"], pairs["item"]), find(items["item"], pairs["given_item"])
     # Counts from a `share` of the users are scaled up. max_age_days does not apply: an old item's neighbours are of
     # its own time, so it would be left with none.

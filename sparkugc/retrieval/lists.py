@@ -36,11 +36,9 @@ def of_length(lists: Lists, length: int) -> Lists:
 
 def impersonal_lists(count: int, length: int, cap: int) -> Lists:
     """Under no rule but the cap."""
-    starts, none, nobody = (
-        np.zeros(count + 1, np.int64),
-        np.empty(0, np.int32),
-        np.full(count, NO_CREATOR - 1, np.int32),
-    )
+    starts = np.zeros(count + 1, np.int64)
+    none = np.empty(0, np.int32)
+    nobody = np.full(count, NO_CREATOR - 1, np.int32)
     return of_length(Lists(none, nobody, starts, none, starts, none, cap, none), length)
 
 

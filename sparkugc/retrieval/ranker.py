@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import pyarrow as pa
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Arrays
 from sparkugc.engine.engine import Blocks
 from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_users
 
@@ -19,8 +19,8 @@ class Ranking:
     sources: Sequence[str]
     load_catalogue: Callable[[], Catalogue]
 
-    def batches(self, top_n: int, audience: Audience, inbox: list[Block]) -> Iterator[Audience]:
-        return self.scorer.with_model(audience, inbox).batches(self.scorer.places_for(top_n))
+    def batches(self, top_n: int, audience: Audience, partition: Partition) -> Iterator[Audience]:
+        return self.scorer.with_model(audience, partition).batches(self.scorer.places_for(top_n))
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Ranker:
         return log.only(*AUDIENCE_KINDS) + self.user_blocks
 
 
-def list_rows(ranking: Ranking, order: Order, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Arrays]:
+def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
     """user_id, rank, item_id, creator_id, score, source, and if asked for, because_item_id."""
     catalogue, sources = ranking.load_catalogue(), pa.array(["fallback", *ranking.sources])
-    for audience in ranking.batches(order.top_n, Audience.of(log, partition, inbox), inbox):
+    for audience in ranking.batches(order.top_n, Audience.of(partition), partition):
         listed = rank_users(ranking.scorer, order, audience, catalogue)
         rows = listed | {
             "user_id": audience.users["user_id"].take(listed["row"]),

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Array, Arrays, select_rows
 from sparkugc.engine.ids import take
 from sparkugc.engine.sparse import Ragged, find, row_starts
 from sparkugc.retrieval.lists import Lists, finished_lists, of_length, offer_ranking
@@ -34,15 +34,15 @@ class Audience:
     rows: Mapping[str, Ragged]
 
     @classmethod
-    def of(cls, log: IndexedLog, partition: int, inbox: list[Block]) -> "Audience":
+    def of(cls, partition: Partition) -> "Audience":
         """The targets, or without that block all of the partition's users, under no rules."""
-        first, size = log.users.first(partition), log.users.size(partition)
-        users = {"user": log.users.indices(partition), "smoothing": np.full(size, np.nan)}
+        first, size = partition.first("user"), partition.size("user")
+        users = {"user": partition.indices("user"), "smoothing": np.full(size, np.nan)}
         blocked = Ragged(np.zeros(size + 1, np.int64), {"creator": np.empty(0, np.int32)})
-        for targets in of_kind(inbox, "targets"):
+        for targets in partition.received("targets"):
             users = {name: targets[name] for name in ("user", "user_id", "smoothing")}
             blocked = Ragged(targets["blocked_starts"], {"creator": targets["blocked"]})
-        history, hidden, works = (Ragged.of(one(inbox, kind).arrays) for kind in ("pairs", "hidden", "works"))
+        history, hidden, works = (partition.ragged(kind) for kind in ("pairs", "hidden", "works"))
         if count := hidden.starts[-1]:
             both = {
                 name: np.append(column, hidden.columns.get(name, np.zeros(count, column.dtype)))
@@ -73,9 +73,9 @@ class Audience:
     def with_rows(self, **rows: Ragged) -> "Audience":
         return replace(self, rows={**self.rows, **rows})
 
-    def with_table(self, name: str, blocks: list[Block], by: str) -> "Audience":
-        """From blocks with any number of rows for each `user`."""
-        table = dict(joined(blocks))
+    def with_table(self, name: str, table: Arrays, by: str) -> "Audience":
+        """From a table with any number of rows for each `user`."""
+        table = dict(table)
         order = np.argsort(self.users["user"], kind="stable")
         row = np.append(order, -1)[find(self.users["user"][order], table.pop("user"))]
         return self.with_rows(**{name: Ragged.sorted_from(row[row >= 0], len(self), select_rows(table, row >= 0), by)})
@@ -107,7 +107,7 @@ class Scorer(ABC):
         """How many items it holds for each user, where a finished row counts for four."""
         return 4 * top_n
 
-    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
+    def with_model(self, audience: Audience, partition: Partition) -> Audience:
         """Add what the model has of each user."""
         return audience
 

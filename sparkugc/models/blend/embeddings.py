@@ -49,10 +49,7 @@ class Graph(NamedTuple):
 
 def edges_before(log: IndexedLog, pairs: Ragged, works: Ragged, pool: Arrays, now: float) -> tuple[Ragged, Ragged]:
     """With each edge's relative `weight`, and its item's `place` among the pool's members, or -1."""
-    age, count = works.columns["age"], works.starts[-1]
-    # An undated item's age is that of its first event. Taken for its creation, that would tell a replay its labels.
-    dated = np.full(count, np.inf) if log.items_are_undated or not log.has_times else age
-    works = works.with_columns(age=dated, weight=np.ones(count, np.float32))
+    works = works.with_columns(age=log.known_ages(works.columns["age"]), weight=np.ones(works.starts[-1], np.float32))
     pairs = pairs.with_columns(weight=pairs.columns["weight"] / np.float32(log.mean_weight))
     place_of = np.append(np.where(pool["member"], np.arange(len(pool["member"]), dtype=np.int32), -1), np.int32(-1))
     first, second = (edges.where(edges.columns["age"] > now) for edges in (pairs, works))

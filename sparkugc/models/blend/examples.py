@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
+from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Block
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.hashing import hash_fraction
@@ -18,10 +18,10 @@ from sparkugc.retrieval.scan import Audience, Order
 
 def draw_examples(
     sources: Sources, snapshots: Sequence[Snapshot], seed: int, shared_pool: Shared,
-    log: IndexedLog, partition: int, inbox: list[Block],
+    partition: Partition,
 ) -> Iterator[Block]:  # fmt: skip
     """One list for each sampled user who consumed something on a snapshot's day."""
-    everyone = with_user_model(Audience.of(log, partition, inbox), inbox, sources.factors.width)
+    everyone = with_user_model(Audience.of(partition), partition, sources.factors.width)
     fraction = hash_fraction("examples", seed, everyone.users["user"])
     everyone = everyone.with_users(fraction=fraction)
     for moment, snapshot in enumerate(snapshots):
@@ -33,7 +33,7 @@ def draw_examples(
         audience = sampled.with_rows(
             history=history.where((history.columns["age"] > snapshot.now) | (history.columns["events"] == 0))
         )
-        proposals = Proposals.made(sources, Order(1), audience, pool, log, snapshot.now)
+        proposals = Proposals.made(sources, Order(1), audience, pool, partition.log, snapshot.now)
         signals = np.empty((len(proposals.candidates.places), len(SIGNALS)), np.float16)
         for entries, described in proposals.signals():
             signals[entries] = described
@@ -52,8 +52,8 @@ def draw_examples(
         }
         # A list without a label among its candidates teaches nothing, and scores 0 under any reranker.
         candidates = candidates.where((candidates.total(candidates.columns["label"]) > 0)[candidates.rows])
-        yield Block(
-            0, f"examples/{snapshot.now:012.4f}", partition, lists | {"length": candidates.lengths} | candidates.columns
+        yield partition.block(
+            f"examples/{snapshot.now:012.4f}", lists | {"length": candidates.lengths} | candidates.columns, to=0
         )
 
 

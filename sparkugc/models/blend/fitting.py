@@ -6,6 +6,7 @@ from math import ceil
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from sparkugc.engine.blocks import Array, Block, joined, message
 from sparkugc.engine.discounts import discount, ideal_dcg
@@ -97,6 +98,34 @@ def _validate(
     return figures, components[best] if is_clear else None
 
 
+class Network(nn.Module):
+    """A `Reranker` in the form that can be trained."""
+
+    def __init__(self, start: Reranker) -> None:
+        super().__init__()
+        self.start, self.centre, self.spread = start, torch.tensor(start.centre), torch.tensor(start.spread)
+        self.linear, self.deep = _layer(start.linear[:, None]), nn.Sequential()
+        if len(start.output):
+            self.deep += nn.Sequential(
+                _layer(start.hidden, start.hidden_bias), nn.ReLU(), _layer(start.output[:, None])
+            )
+
+    def forward(self, signals: Tensor) -> Tensor:
+        x = (signals.float() - self.centre) / self.spread
+        return (self.linear(x) + (self.deep(x) if self.deep else 0))[..., 0]
+
+    def as_reranker(self) -> Reranker:
+        learned = [values.detach().numpy().T.squeeze() for values in self.parameters()]
+        return Reranker.of(*self.start[:2], *learned, *self.start[2 + len(learned) :])
+
+
+def _layer(weights: Array, bias: Array | None = None) -> nn.Linear:
+    layer = nn.Linear(len(weights), weights.shape[1], bias=bias is not None)
+    given = {"weight": weights.T} | ({} if bias is None else {"bias": bias})
+    layer.load_state_dict({name: torch.tensor(values) for name, values in given.items()})
+    return layer
+
+
 class Learner:
     def __init__(self, examples: Examples, start: Reranker, rng: np.random.Generator) -> None:
         self.examples, self.start, self.rng = examples, start, rng
@@ -130,16 +159,15 @@ class Learner:
     def _descend(
         self, start: Reranker, lists: Array, steps: int, rate: float, prior: Reranker | None = None
     ) -> Reranker:
-        centre, spread = torch.tensor(start.centre), torch.tensor(start.spread)
-        linear, hidden, bias, output = parameters = [torch.tensor(values, requires_grad=True) for values in start[2:]]
+        network = Network(start)
+        linear, parameters = network.linear.weight, list(network.parameters())
         # torch.optim would take as long to import as this does to run.
         memories = [torch.zeros(1, Adam(rate).memory_width(values.numel())) for values in parameters]
         order = np.concatenate([self.rng.permutation(lists) for _ in range(steps * LISTS_IN_A_STEP // len(lists) + 1)])
         size = min(LISTS_IN_A_STEP, len(lists))
         for step in range(steps):
             entries, real = self.examples.padded(order[step * size : (step + 1) * size])
-            x = (torch.from_numpy(self.examples.signals[entries]).float() - centre) / spread
-            scores = x @ linear + torch.relu(x @ hidden + bias) @ output
+            scores = network(torch.from_numpy(self.examples.signals[entries]))
             labels = torch.from_numpy(self.examples.label[entries] * real)
             log_chances = scores.masked_fill(torch.from_numpy(~real), -1e4).log_softmax(dim=1)
             # A busy user's list counts for more than a quiet one's, but not in proportion.
@@ -153,7 +181,7 @@ class Learner:
             ):
                 decay = 0 if values is linear else adam.learning_rate * HIDDEN_DECAY
                 values.data.mul_(1 - decay).add_(adam.step(gradient.reshape(1, -1), memory).view_as(values))
-        return Reranker.of(*start[:2], *(values.detach().numpy() for values in parameters))
+        return network.as_reranker()
 
 
 def _steps(lists: Array, epochs: int) -> int:

@@ -4,6 +4,8 @@ The reranker learns from component models that have not seen its labels: on a co
 without them; on a warm one, the earlier night's ABCPRec, and co-occurrence as of that night.
 """
 
+__lazy_modules__ = ["sparkugc.models.blend.fitting"]
+
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,8 +16,8 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import USUAL_NEIGHBOURS, NaiveBayes, Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block, one, read_message
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Arrays, Block, read_message
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import find
 from sparkugc.features.cache import Features
@@ -24,6 +26,7 @@ from sparkugc.features.popularity import popularity
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.examples import draw_examples
+from sparkugc.models.blend.fitting import fit_reranker
 from sparkugc.models.blend.pool import COMPONENT_TABLES, SHARED_KINDS, USER_KINDS, PoolPlan, build_pool, pool_size
 from sparkugc.models.blend.replay import Snapshot, recent_days, with_random_last_day
 from sparkugc.models.blend.reranker import Reranker, untrained
@@ -190,11 +193,7 @@ class Fitting:
 
     def _count(self, log: IndexedLog, features: Blocks, now: float) -> Blocks:
         return log.compute(
-            "earlier_panel",
-            partial(sample_panel, self.counting, now),
-            features,
-            features.only("coverage"),
-            alone=False,
+            "earlier_panel", partial(sample_panel, self.counting, now), features, features.only("coverage"), alone=False
         )
 
     def _learn(self, snapshots: list[Snapshot], log: IndexedLog, features: Blocks, components: Blocks) -> Blocks:
@@ -210,10 +209,8 @@ class Fitting:
         # Each snapshot may bring items of its own, and every item has a row for each snapshot.
         at_once = max(SNAPSHOT_ITEMS // log.items.count, isqrt(SNAPSHOT_ITEMS // pool_size(log)), 1)
         for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
-            inner, plan = (
-                log.scope(str(number)),
-                PoolPlan(self.settings, figures, tuple(each.now for each in batch), self.counting),
-            )
+            inner = log.scope(str(number))
+            plan = PoolPlan(self.settings, figures, tuple(each.now for each in batch), self.counting)
             pool = build_pool(plan, inner, components, features)
             step = partial(
                 draw_examples, sources, batch, self.settings.seed, inner.engine.share(pool.only(*SHARED_KINDS))
@@ -238,9 +235,7 @@ class Fitting:
 def _fit_reranker(
     start: Reranker | None, has_times: bool, seed: int, partition: int, inbox: list[Block]
 ) -> Iterator[Block]:
-    # Only tasks import torch.
-    from sparkugc.models.blend.fitting import fit_reranker
-
+    """It is sent by name, so that only a task imports torch."""
     return fit_reranker(start, has_times, seed, inbox)
 
 
@@ -255,6 +250,6 @@ def _sources(log: IndexedLog, settings: Settings, figures: Mapping[str, Any]) ->
     return Sources(FactorScorer(int(figures["width"]), settings.train.device), counts, log.has_times)
 
 
-def _outside_pool(log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
-    is_outside = find(one(inbox, "pool")["item"], log.items.indices(partition)) < 0
-    return {"shown": one(inbox, "items")["shown"] & is_outside, "scored": np.ones(len(is_outside), bool)}
+def _outside_pool(partition: Partition) -> Arrays:
+    is_outside = find(partition["pool"]["item"], partition.indices("item")) < 0
+    return {"shown": partition["items"]["shown"] & is_outside, "scored": np.ones(len(is_outside), bool)}

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, one, report, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
-from sparkugc.engine.sparse import find, look_up
+from sparkugc.engine.sparse import find
 from sparkugc.features.cooccurrence import count_neighbours
 from sparkugc.features.trending import USUAL_HALF_LIFE
 from sparkugc.models.blend.signals import ItemCounts, add_creator_signals
@@ -79,50 +79,41 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
         "pool", partial(_assemble, plan, index), rows.only("rows", "estimates"), counts, creators, embeddings
     )
 
-    labels, eligible = rows.totals("labels"), [int(each["fewest"]) for each in of_kind(pool.reports, "eligible")]
-    figures = {
-        "labels": labels["all"],
-        "labels_in_pool": labels["in_pool"],
-        "fewest_eligible": min(eligible, default=0),
-    }
-    figures |= {"shown": labels["shown"], "items": labels["items"]}
-    return (pool + rows.only("user_model")).with_figures(**figures)
+    eligible = min((int(each["fewest"]) for each in of_kind(pool.reports, "eligible")), default=0)
+    return (pool + rows.only("user_model")).with_figures(**rows.totals("pool"), fewest_eligible=eligible)
 
 
-def _counts(plan: PoolPlan, log: IndexedLog, inbox: list[Block]) -> list[ItemCounts]:
-    age = one(inbox, "items")["age"]
-    created = np.full(len(age), np.inf) if log.items_are_undated else age
-    return [ItemCounts(one(inbox, "consumption").arrays, created, now, plan.half_life(log)) for now in plan.moments]
+def _counts(plan: PoolPlan, partition: Partition) -> list[ItemCounts]:
+    created, half_life = partition.log.known_ages(partition["items"]["age"]), plan.half_life(partition.log)
+    return [ItemCounts(partition["consumption"], created, now, half_life) for now in plan.moments]
 
 
-def _offer_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    shown = one(inbox, "items")["listed" if plan.is_replay else "shown"]
+def _offer_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
+    shown = partition["items"]["listed" if plan.is_replay else "shown"]
     columns = (
         np.where(counts.exists & among, counts.log_trend, -np.inf)
-        for counts in _counts(plan, log, inbox)
+        for counts in _counts(plan, partition)
         for among in (True, shown)
     )
-    yield offer_values(partition, np.column_stack(list(columns)).astype(np.float32))
+    yield offer_values(partition.number, np.column_stack(list(columns)).astype(np.float32))
 
 
-def _describe_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    items, counts, rows = one(inbox, "items"), _counts(plan, log, inbox), item_rows(log, partition, inbox)
+def _describe_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
+    items, counts, rows = partition["items"], _counts(plan, partition), item_rows(partition)
     member = np.ones((len(rows["item"]), len(counts)), bool)
-    for selection in of_kind(inbox, "chosen"):
+    for selection in partition.received("chosen"):
         member = selection["chosen"][:, ::2] | selection["chosen"][:, 1::2]
     exists, held = np.column_stack([each.exists for each in counts]), member.any(axis=1)
     rows |= {"shown": items["listed"]} if plan.is_replay else {}
 
     # In its examples, the reranker met the youngest items before the component models did. So it must meet them now:
     # through their creator alone.
-    is_cold = (
-        items["age"] <= plan.moments[0] + days
-        if (days := plan.figures.get("settling_days"))
-        else np.zeros(len(held), bool)
-    )
-    estimates = Estimates(plan.settings.naive_bayes, plan.figures).of_items(log, partition, inbox)
+    is_cold = items["age"] <= plan.moments[0] + (plan.figures.get("settling_days") or -np.inf)
+    estimates = Estimates(plan.settings.naive_bayes, plan.figures).of_items(partition)
     estimates["p"][is_cold] = 0
-    own = parameters(Abcprec(plan.figures["width"]), "item_state", inbox, np.where(is_cold, -1, rows["item"])[held])
+    own = parameters(
+        Abcprec(plan.figures["width"]), "item_state", partition.inbox, np.where(is_cold, -1, rows["item"])[held]
+    )
     rows |= priors(estimates) | {"age": items["age"], "member": member, "exists": exists}
     rows = select_rows(rows, held) | {
         "vector": own["g"].astype(np.float16),
@@ -130,56 +121,52 @@ def _describe_items(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list
         "log_trend": np.column_stack([each.log_trend[held] for each in counts]).astype(np.float32),
         "signals": np.stack([each.signals()[held] for each in counts], axis=1),
     }
-    yield Block(partition, "rows", partition, rows)
-    yield Block(partition, "estimates", partition, select_rows(estimates, held))
-    yield Block(partition, "index", partition, {name: rows[name] for name in ("item", "creator", "shown", "member")})
+    yield partition.block("rows", rows)
+    yield partition.block("estimates", select_rows(estimates, held))
+    yield partition.block("index", {name: rows[name] for name in ("item", "creator", "shown", "member")})
 
-    pairs, labels, in_pool = one(inbox, "consumption"), 0, 0
+    pairs, labels, in_pool = partition["consumption"], 0, 0
     for moment, now in enumerate(plan.moments):
         place = pairs["place"][(pairs["age"] <= now) & (pairs["age"] > now - 1)]
         place = place[exists[place, moment] & items["listed"][place]]
         labels, in_pool = labels + len(place), in_pool + int(member[place, moment].sum())
-    yield report("labels", partition, all=labels, in_pool=in_pool, shown=rows["shown"].sum(), items=held.sum())
+    yield partition.report("pool", labels=labels, labels_in_pool=in_pool, shown=rows["shown"].sum())
 
 
-def _describe_users(plan: PoolPlan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    users, similarity = log.users.indices(partition), plan.settings.model.similarity
-    vectors = parameters(Abcprec(plan.figures["width"]), "user_state", inbox, users)
-    mean, sim = (
+def _describe_users(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
+    users, similarity, mean = (
+        partition.indices("user"),
+        str(plan.settings.model.similarity),
         plan.figures["mean_coverage"],
-        look_up(inbox, "role_similarity", "user", users, **{str(similarity): 0.0}),
     )
-    model = {
-        "user": users,
-        "vector": vectors["c"].astype(np.float16),
-        "role_similarity": sim[similarity].astype(np.float32),
-    }
-    model["coverage"] = (look_up(inbox, "coverage", "user", users, coverage=float(mean))["coverage"] - mean).astype(
-        np.float32
-    )
-    yield Block(partition, "user_model", partition, model)
-    yield Block(partition, "creator_vectors", partition, {"vector": vectors["v"].astype(np.float16)})
+    vectors = parameters(Abcprec(plan.figures["width"]), "user_state", partition.inbox, users)
+    sim = partition.look_up("role_similarity", "user", **{similarity: np.float32(0)})[similarity]
+    coverage = partition.look_up("coverage", "user", coverage=float(mean))["coverage"] - mean
+    model = {"user": users, "vector": vectors["c"].astype(np.float16), "role_similarity": sim}
+    model["coverage"] = coverage.astype(np.float32)
+    yield partition.block("user_model", model)
+    yield partition.block("creator_vectors", {"vector": vectors["v"].astype(np.float16)})
 
 
-def _assemble(plan: PoolPlan, index: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    rows = dict(one(inbox, "rows").arrays)
+def _assemble(plan: PoolPlan, index: Shared, partition: Partition) -> Iterator[Block]:
+    rows = dict(partition["rows"])
     rows["vector"], (works, audience) = rows["vector"].astype(np.float32), np.zeros((2, *rows["member"].shape))
-    for creators in of_kind(inbox, "creators"):
+    for creators in partition.received("creators"):
         place = find(rows["item"], creators["item"])
         rows["vector"][place] += creators["vector"]
         works[place] = creators["works"]
-    for sums in of_kind(inbox, "audiences"):
+    for sums in partition.received("audiences"):
         audience[find(rows["item"], sums["item"])] += sums["pairs"]
     rows["signals"] = rows["signals"].copy()
     add_creator_signals(rows["signals"], works, audience)
-    rows["embedding"] = mean_embeddings(rows["item"], len(plan.moments), plan.figures["width"], log.has_times, inbox)
-    yield Block(partition, "pool", partition, rows | {"scored": np.ones(len(works), bool)})
+    rows["embedding"] = mean_embeddings(rows["item"], len(plan.moments), plan.figures["width"], partition)
+    yield partition.block("pool", rows | {"scored": np.ones(len(works), bool)})
 
-    pairs, members = one(inbox, "cooccurrence").arrays, joined(index.blocks())["item"]
+    pairs, members = partition["cooccurrence"], joined(index.blocks())["item"]
     pairs = select_rows(pairs, find(rows["item"], pairs["item"]) >= 0)
     pairs = select_rows(pairs, find(members, pairs["given_item"]) >= 0)
-    yield Block(partition, "neighbours", partition, neighbour_rows(pairs, one(inbox, "estimates").arrays))
-    yield from (block for block in inbox if block.kind in ("fans", "least_squares"))
+    yield partition.block("neighbours", neighbour_rows(pairs, partition["estimates"]))
+    yield from (block for block in partition.inbox if block.kind in ("fans", "least_squares"))
 
 
 def at_moment(pool: Arrays, moment: int) -> Arrays:

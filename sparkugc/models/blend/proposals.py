@@ -6,8 +6,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Arrays, joined, of_kind
 from sparkugc.engine.compiled import compiled_leaf, compiled_unordered, prefetch_row
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import find, look_up, place_in_row
@@ -35,10 +35,10 @@ def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
     )
 
 
-def with_user_model(audience: Audience, inbox: list[Block], width: int) -> Audience:
+def with_user_model(audience: Audience, partition: Partition, width: int) -> Audience:
     blank = {"vector": np.zeros(width, np.float32), "coverage": np.float32(0), "role_similarity": np.float32(0)}
-    found = look_up(inbox, "user_model", "user", audience.users["user"], **blank)
-    return audience.with_users(**found).with_table("fans", of_kind(inbox, "fans"), "fan")
+    found = look_up(partition.inbox, "user_model", "user", audience.users["user"], **blank)
+    return audience.with_users(**found).with_table("fans", partition["fans"], "fan")
 
 
 class Nodes(NamedTuple):
@@ -95,11 +95,9 @@ class Proposals:
     def signals(self) -> Iterator[tuple[slice, Array]]:
         """One row of SIGNALS for each of a stretch of the candidates. Each result is overwritten by the next."""
         starts, fans = self.candidates.starts, self.audience.rows["fans"]
-        users, items, ties_back = (
-            Nodes.of(self.audience.users),
-            Nodes.of(self.pool),
-            Ties(fans.starts, fans.columns["fan"], fans.columns["items"]),
-        )
+        users = Nodes.of(self.audience.users)
+        items = Nodes.of(self.pool)
+        ties_back = Ties(fans.starts, fans.columns["fan"], fans.columns["items"])
         # Below its own length every source's ranks are alike, whatever top_n asks of it.
         ranks = -np.log1p(np.minimum(np.arange(NOT_PROPOSED + 1), np.array(self.sources.sizes())[:, None])).astype(
             np.float32
@@ -140,10 +138,8 @@ def _describe(
             place, out = candidates.places[entry], signals[entry - candidates.starts[first]]
             for source in range(FIRST_SCORE):
                 out[source] = rank_signals[source, candidates.ranks[entry, source]]
-            factors, product = (
-                dot(users.vector, row, items.vector, place),
-                dot(users.embedding, row, items.embedding, place),
-            )
+            factors = dot(users.vector, row, items.vector, place)
+            product = dot(users.embedding, row, items.embedding, place)
             cosine = product / (users.embedding_norm[row] * items.embedding_norm[place] + np.float32(1e-12))
             tie, tie_back = _log_tie(follows, row, creators[place]), _log_tie(fans, row, creators[place])
             scores = (

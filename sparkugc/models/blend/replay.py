@@ -8,8 +8,8 @@ from math import inf
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog, count_pairs
-from sparkugc.engine.blocks import Block, of_kind, one, report
+from sparkugc.data.log import IndexedLog, Partition, count_pairs
+from sparkugc.engine.blocks import Block, of_kind
 from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged
 
@@ -66,8 +66,8 @@ def with_random_last_day(log: IndexedLog, seed: int) -> tuple[IndexedLog, list[S
     return log.with_pairs(kept), snapshots
 
 
-def _count_days(first: float, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    pairs = one(inbox, "pairs")
+def _count_days(first: float, partition: Partition) -> Iterator[Block]:
+    pairs = partition["pairs"]
     recent = Ragged(pairs["starts"], {"age": pairs["age"]}).where(pairs["age"] <= first)
     # In single precision, an age that equals `first` may lie just above it.
     day = np.floor(first - recent.columns["age"].astype(float)).astype(np.int64).clip(min=0)
@@ -76,11 +76,11 @@ def _count_days(first: float, log: IndexedLog, partition: int, inbox: list[Block
     kept = day >= days.min(initial=BEFORE_ANY_LOG)
     visits = np.sort(day[kept] << 32 | recent.rows[kept])
     users = np.bincount(visits[np.diff(visits, prepend=-1) != 0] >> 32, minlength=len(counts))
-    yield report("days", partition, now=first - days.astype(float), pairs=counts[days], users=users[days])
+    yield partition.report("days", now=first - days.astype(float), pairs=counts[days], users=users[days])
 
 
-def _age_at_random(share: float, seed: int, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    pairs = Ragged.of(one(inbox, "pairs").arrays)
-    is_label = hash_fraction("label", seed, pairs.rows + log.users.first(partition), pairs.columns["item"]) < share
+def _age_at_random(share: float, seed: int, partition: Partition) -> Iterator[Block]:
+    pairs = partition.ragged("pairs")
+    is_label = hash_fraction("label", seed, pairs.rows + partition.first("user"), pairs.columns["item"]) < share
     yield from count_pairs(partition, pairs.with_columns(age=np.where(is_label, 1, inf).astype(np.float32)))
-    yield report("labels", partition, pairs=is_label.sum(), users=np.count_nonzero(pairs.total(is_label)))
+    yield partition.report("labels", pairs=is_label.sum(), users=np.count_nonzero(pairs.total(is_label)))

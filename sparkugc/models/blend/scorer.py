@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Array, Arrays, Block
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import Ragged, expand, find
@@ -52,8 +52,8 @@ class BlendScorer(Scorer):
     def places_for(self, top_n: int) -> int:
         return super().places_for(top_n) + sum(self.proposers.sizes(top_n))
 
-    def with_model(self, audience: Audience, inbox: list[Block]) -> Audience:
-        return with_user_model(audience, inbox, self.proposers.factors.width)
+    def with_model(self, audience: Audience, partition: Partition) -> Audience:
+        return with_user_model(audience, partition, self.proposers.factors.width)
 
     def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
         order, pool = Order(lists.heaps.shape[1], lists.cap), next(iter(catalogue))

@@ -41,10 +41,8 @@ class ItemCounts:
             self._age = np.where(np.isinf(created) & (self._consumers > 0), oldest, created) - now
             self._trend = self._decayed(half_life) + np.exp2(-np.maximum(self._age, 0) / half_life)
             self._silent_days = np.minimum(latest - now, self._age)
-            self.exists, self.log_trend = (
-                self._age > 0,
-                np.log(self._trend + count_floor(self._consumers, self._silent_days)),
-            )
+            self.exists = self._age > 0
+            self.log_trend = np.log(self._trend + count_floor(self._consumers, self._silent_days))
 
     def signals(self) -> Array:
         """Without those of the item's creator, which another partition knows."""

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from scipy.sparse import csr_array
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, of_kind, one, report, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import Ragged, distinct_sorted, find
 from sparkugc.features.sample import is_sampled, sampled_share
@@ -17,32 +17,30 @@ from sparkugc.retrieval.tiles import norms, unit_length
 type Moments = tuple[float, ...]
 
 
-def describe_creators(
-    moments: Moments, cap: int | None, index: Shared, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
+def describe_creators(moments: Moments, cap: int | None, index: Shared, partition: Partition) -> Iterator[Block]:
     """For the pool's items: the vector and the works of the creators who are here, and these users' pairs on any."""
-    pool, first = joined(index.blocks()), log.users.first(partition)
-    pairs, works = (Ragged.of(one(inbox, kind).arrays) for kind in ("pairs", "works"))
-    own = np.flatnonzero((pool["creator"] >= first) & (pool["creator"] < first + log.users.size(partition)))
-    row, is_dated = pool["creator"][own] - first, log.has_times and not log.items_are_undated
-    made = np.column_stack([works.total((works.columns["age"] > now) | (not is_dated))[row] for now in moments])
+    pool, first = joined(index.blocks()), partition.first("user")
+    pairs, works = (partition.ragged(kind) for kind in ("pairs", "works"))
+    own = np.flatnonzero((pool["creator"] >= first) & (pool["creator"] < first + partition.size("user")))
+    row, created = pool["creator"][own] - first, partition.log.known_ages(works.columns["age"])
+    made = np.column_stack([works.total(created > now)[row] for now in moments])
     told = {
         "item": pool["item"][own],
-        "vector": one(inbox, "creator_vectors")["vector"][row],
+        "vector": partition["creator_vectors"]["vector"][row],
         "works": made.astype(np.int32),
     }
-    yield from log.items.send("creators", partition, told["item"], told)
+    yield from partition.to_items("creators", told)
 
     attributed = np.flatnonzero(pool["creator"] != NO_CREATOR)
     creators, of_item = distinct_sorted(pool["creator"][attributed])
     place, age = find(creators, pairs.columns["creator"]), pairs.columns["age"]
     counts = [np.bincount(place[(place >= 0) & (age > now)], minlength=len(creators))[of_item] for now in moments]
     sums = {"item": pool["item"][attributed], "pairs": np.column_stack(counts).astype(np.int32)}
-    yield from log.items.send("audiences", partition, sums["item"], sums)
+    yield from partition.to_items("audiences", sums)
 
     # How many of each user's items the pool's creators have consumed.
     is_fan = (
-        (find(creators, log.users.indices(partition)) >= 0)[pairs.rows]
+        (find(creators, partition.indices("user")) >= 0)[pairs.rows]
         & (pairs.columns["creator"] != NO_CREATOR)
         & (age > moments[0])
     )
@@ -50,12 +48,12 @@ def describe_creators(
         pairs.columns["creator"][is_fan].astype(np.int64) << 32 | (pairs.rows[is_fan] + first), return_counts=True
     )
     fans = {"user": (ties >> 32).astype(np.int32), "fan": ties.astype(np.int32), "items": items.astype(np.int32)}
-    yield from log.users.send("fans", partition, fans["user"], fans)
-    for targets in of_kind(inbox, "targets"):
-        consumed = np.append(pairs.lengths + np.diff(one(inbox, "hidden")["starts"]), 0)
+    yield from partition.to_users("fans", fans)
+    for targets in partition.received("targets"):
+        consumed = np.append(pairs.lengths + np.diff(partition["hidden"]["starts"]), 0)
         lost = consumed[np.minimum(targets["user"] - first, len(consumed) - 1)]
-        yield report(
-            "eligible", partition, fewest=_fewest_eligible(pool["creator"][pool["shown"]], cap, targets.arrays, lost)
+        yield partition.report(
+            "eligible", fewest=_fewest_eligible(pool["creator"][pool["shown"]], cap, targets.arrays, lost)
         )
 
 
@@ -71,7 +69,7 @@ def item_embeddings(moments: Moments, index: Shared, log: IndexedLog, users: Blo
     """The blocks that `mean_embeddings` takes. `users` has the pairs, the works and the `user_model`."""
     if not log.has_times:
         sample = log.run(partial(_send_sample, moments, index, sampled_share(log)), users)
-        return log.engine.run(partial(_solve, index, log.detached()), 1, sample)
+        return log.engine.run(log.adapted(partial(_solve, index)), 1, sample)
     sums = log.run(partial(_send_sums, moments, index, Shared()), users)
     for _ in range(MEAN_SWEEPS - 1):
         items = log.share(partial(_means, len(moments), index), sums)
@@ -79,34 +77,32 @@ def item_embeddings(moments: Moments, index: Shared, log: IndexedLog, users: Blo
     return sums
 
 
-def mean_embeddings(items: Array, moments: int, width: int, is_mean: bool, inbox: list[Block]) -> Array:
+def mean_embeddings(items: Array, moments: int, width: int, partition: Partition) -> Array:
     """(items, moments, width)"""
     total = np.zeros((len(items) * moments, width), np.float32)
-    for sums in of_kind(inbox, "sums"):
+    for sums in partition.received("sums"):
         total[find(items, sums["item"]) * moments + sums["moment"]] += sums["direction"] * sums["norm"][:, None]
-    return (unit_length(total) if is_mean else total).reshape(len(items), moments, width)
+    return (unit_length(total) if partition.log.has_times else total).reshape(len(items), moments, width)
 
 
-def _graphs(moments: Moments, index: Shared, log: IndexedLog, inbox: list[Block]) -> Iterator[Graph]:
+def _graphs(moments: Moments, index: Shared, partition: Partition) -> Iterator[Graph]:
     pool = joined(index.blocks())
-    pairs, works = (Ragged.of(one(inbox, kind).arrays) for kind in ("pairs", "works"))
+    pairs, works = (partition.ragged(kind) for kind in ("pairs", "works"))
     pairs = Ragged(pairs.starts, {name: pairs.columns[name] for name in ("item", "weight", "age")})
     for moment, now in enumerate(moments):
         members = {"item": pool["item"], "member": pool["member"][:, moment]}
-        yield Graph.of(*edges_before(log, pairs, works, members, now), len(pool["item"]))
+        yield Graph.of(*edges_before(partition.log, pairs, works, members, now), len(pool["item"]))
 
 
-def _send_sums(
-    moments: Moments, index: Shared, earlier: Shared, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    users, items = one(inbox, "user_model"), joined(index.blocks())["item"]
+def _send_sums(moments: Moments, index: Shared, earlier: Shared, partition: Partition) -> Iterator[Block]:
+    users, items = partition["user_model"], joined(index.blocks())["item"]
     embeddings, pieces = joined(earlier.blocks())["embedding"] if earlier.loaders else None, []
-    for moment, graph in enumerate(_graphs(moments, index, log, inbox)):
+    for moment, graph in enumerate(_graphs(moments, index, partition)):
         before = None if embeddings is None else embeddings[:, moment].astype(np.float32)
         sums = graph.weights.T @ user_means(graph, users["user"], users["vector"].astype(np.float32), before)
-        pieces.append(Block(0, "", 0, _in_transit(log, items, moment, sums)))
+        pieces.append(Block(0, "", 0, _in_transit(partition.log, items, moment, sums)))
     rows = joined(pieces)
-    return log.items.send("sums", partition, rows["item"], rows)
+    return partition.to_items("sums", rows)
 
 
 def _in_transit(log: IndexedLog, items: Array, moment: int, vectors: Array) -> Arrays:
@@ -121,27 +117,25 @@ def _precision(log: IndexedLog) -> type[np.floating]:
     return np.float16 if log.partitions > 1 else np.float32
 
 
-def _means(moments: int, index: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    items = next(block["item"] for block in index.blocks() if block.sender == partition)
-    means = mean_embeddings(items, moments, inbox[0]["direction"].shape[1], True, inbox)
-    yield Block(partition, "means", partition, {"embedding": means.astype(_precision(log))})
+def _means(moments: int, index: Shared, partition: Partition) -> Iterator[Block]:
+    items = next(block["item"] for block in index.blocks() if block.sender == partition.number)
+    means = mean_embeddings(items, moments, partition.inbox[0]["direction"].shape[1], partition)
+    yield partition.block("means", {"embedding": means.astype(_precision(partition.log))})
 
 
-def _send_sample(
-    moments: Moments, index: Shared, share: float, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    (graph,), users = _graphs(moments, index, log, inbox), one(inbox, "user_model")
+def _send_sample(moments: Moments, index: Shared, share: float, partition: Partition) -> Iterator[Block]:
+    (graph,), users = _graphs(moments, index, partition), partition["user_model"]
     rows = np.flatnonzero(is_sampled(share, users["user"]))
     weights = graph.weights[rows]
     edges = {"length": np.diff(weights.indptr), "place": weights.indices.astype(np.int32), "weight": weights.data}
-    yield Block(0, "sample", partition, edges | {"vector": users["vector"][rows]})
+    yield partition.block("sample", edges | {"vector": users["vector"][rows]}, to=0)
 
 
-def _solve(index: Shared, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    sample, items = joined(inbox), joined(index.blocks())["item"]
+def _solve(index: Shared, partition: Partition) -> Iterator[Block]:
+    sample, items = partition["sample"], joined(index.blocks())["item"]
     starts = np.append(0, np.cumsum(sample["length"]))
     weights = csr_array((sample["weight"], sample["place"], starts), (len(starts) - 1, len(items)))
     solved = LeastSquares.solved(weights, sample["vector"].astype(np.float32))
     yield Block(0, "least_squares", 0, {"confidence": np.array(solved.confidence)})
-    rows = _in_transit(log, items, 0, solved.items)
-    yield from log.items.send("sums", 0, rows["item"], rows)
+    rows = _in_transit(partition.log, items, 0, solved.items)
+    yield from partition.to_items("sums", rows)

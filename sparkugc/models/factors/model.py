@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import NO_CREATOR, Arrays, Block, joined, of_kind, one, select_rows
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import NO_CREATOR, Arrays, Block, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.sparse import look_up
 from sparkugc.features.cache import Features
@@ -44,10 +44,8 @@ class FactorRecommender(Recommender):
 
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
         log, scorer, explain = features.log, _scorer(fitted, settings), settings.recommend.explain
-        users, is_approximate = (
-            fitted.blocks.only("user_vectors"),
-            approximate.is_approximate(log, settings) and not for_scores,
-        )
+        users = fitted.blocks.only("user_vectors")
+        is_approximate = approximate.is_approximate(log, settings) and not for_scores
         groups = group_count(
             log, 4 * scorer.width * log.items.count, explain, approximate.INDEX_BYTES if is_approximate else None
         )
@@ -114,36 +112,24 @@ def _items(fitted: Fitted, features: Features, groups: int, with_unshown: bool) 
     )
 
 
-def _ask_creators(log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    items = {"item": log.items.indices(partition), "creator": one(inbox, "items")["creator"]}
-    is_known = look_up(inbox, "item_vectors_index", "item", items["item"])["known"]
+def _ask_creators(partition: Partition) -> Iterator[Block]:
+    items = {"item": partition.indices("item"), "creator": partition["items"]["creator"]}
+    is_known = partition.look_up("item_vectors_index", "item")["known"]
     new = select_rows(items, ~is_known & (items["creator"] != NO_CREATOR))
-    return log.users.send("asked", partition, new["creator"], new)
+    return partition.to_users("asked", new, "creator")
 
 
-def _answer_for_creators(width: int, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    asked, blank = (
-        joined(of_kind(inbox, "asked")),
-        {"creator_vector": np.zeros(width, np.float32), "creator_bias": np.float32(0)},
-    )
-    found = look_up(inbox, "user_vectors", "user", asked["creator"], **blank)
-    return log.items.send("new_items", partition, asked["item"], {"item": asked["item"]} | found)
+def _answer_for_creators(width: int, partition: Partition) -> Iterator[Block]:
+    asked = partition["asked"]
+    blank = {"creator_vector": np.zeros(width, np.float32), "creator_bias": np.float32(0)}
+    found = look_up(partition.inbox, "user_vectors", "user", asked["creator"], **blank)
+    return partition.to_items("new_items", {"item": asked["item"]} | found)
 
 
-def _item_columns(width: int, log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
-    found = look_up(
-        inbox,
-        "item_vectors",
-        "item",
-        log.items.indices(partition),
-        vector=np.zeros(width, np.float32),
-        bias=np.float32(0),
-    )
-    for new in of_kind(inbox, "new_items"):
-        place = new["item"] - log.items.first(partition)
-        found["vector"][place], found["bias"][place], found["known"][place] = (
-            new["creator_vector"],
-            new["creator_bias"],
-            new["known"],
-        )
+def _item_columns(width: int, partition: Partition) -> Arrays:
+    found = partition.look_up("item_vectors", "item", vector=np.zeros(width, np.float32), bias=np.float32(0))
+    for new in partition.received("new_items"):
+        place = new["item"] - partition.first("item")
+        for name, source in {"vector": "creator_vector", "bias": "creator_bias", "known": "known"}.items():
+            found[name][place] = new[source]
     return {"vector": found["vector"], "bias": found["bias"], "scored": found["known"]}

@@ -16,7 +16,7 @@ from sparkugc.models.factors.indexing import add_to, blank
 from sparkugc.models.factors.optimizers import OPTIMIZERS
 from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.rows import for_transport
-from sparkugc.models.factors.shard import SIDES
+from sparkugc.models.factors.shard import SHARED_SIDES, SIDES
 from sparkugc.models.factors.state import resume
 
 START_NOISE = 0.05
@@ -104,8 +104,8 @@ def _hand_out(
     outgoing: dict[str, tuple[Side, Array]] = {
         f"{side}.touches": (side, touches[side].T.astype(np.float32)) for side in ("consumer", "item")
     }
-    copies = _copies(touches, requests)
-    outgoing |= {"item.copies": ("item", copies["item"]), "creator.copies": ("creator", copies["creator"])}
+    for side, copies in _copies(touches, requests).items():
+        outgoing |= {f"{side}.copies": (side, copies.clip(max=255).astype(np.uint8))} if side in SHARED_SIDES else {}
     for name, table in plan.model.tables().items():
         outgoing[name] = table.side, for_transport(state[name])
         outgoing[f"{name}.memory"] = table.side, state[f"{name}.memory"].numpy()

@@ -16,6 +16,7 @@ from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.regularisation import strengthened
 from sparkugc.models.factors.rows import HeldRows
 from sparkugc.models.factors.sampling import Sampler
+from sparkugc.models.factors.shard import SHARED_SIDES
 from sparkugc.models.factors.stopping import FEWEST_VALIDATED
 from sparkugc.models.factors.validation import validate
 
@@ -68,6 +69,5 @@ def _strides(held: HeldRows) -> dict[Side, Tensor]:
     partition's row by the root of k, which each copy makes up for."""
     if held.plan.partitions == 1 or held.plan.optimizer != "adagrad":
         return {}
-    sides: tuple[Side, ...] = ("item", "creator")
     longest = LONGEST_THRIFTY_STRIDE if held.plan.is_thrifty else LONGEST_STRIDE
-    return {side: held.assemble(f"{side}.copies", side).sqrt_().clamp_(max=longest) for side in sides}
+    return {side: held.assemble(f"{side}.copies", side).sqrt_().clamp_(max=longest) for side in SHARED_SIDES}

@@ -113,10 +113,8 @@ class Training:
         trained = engine.keep(f"{name}_trained", engine.run(train, plan.partitions, self.prepared.only("shard"), rows))
         if not keeps_rows:
             engine.release(rows)
-        merge, requests = (
-            partial(_merge, plan, with_held_out, hand_to),
-            self.prepared.only("request", "similarity", hand_to),
-        )
+        merge = partial(_merge, plan, with_held_out, hand_to)
+        requests = self.prepared.only("request", "similarity", hand_to)
         merged = engine.keep(name, engine.run(merge, plan.partitions, trained, requests))
         engine.release(trained)
         report = trained.totals("partition")

@@ -10,13 +10,13 @@ from functools import partial
 import numpy as np
 from scipy.sparse import csr_array
 
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Block, joined, one, select_rows, split_by_part
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Block, joined, one
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged, distinct_sorted, find
 from sparkugc.models.factors.plan import Plan
-from sparkugc.models.factors.training_set import TrainingSet, split_pairs
+from sparkugc.models.factors.training_set import TrainingSet, split_pairs, to_owners
 from sparkugc.retrieval.tiles import unit_length
 
 # What counts is that most of a user's items have a vector. A larger sample or more steps gain little.
@@ -32,17 +32,15 @@ def seed_users(plan: Plan, chosen: TrainingSet, log: IndexedLog) -> Blocks:
     return log.run(partial(_fold_in, plan, chosen, items), log.only("pairs"))
 
 
-def _learned(plan: Plan, chosen: TrainingSet, log: IndexedLog, partition: int, inbox: list[Block]) -> Ragged:
-    pairs = split_pairs(plan, chosen, log, partition, inbox)
+def _learned(plan: Plan, chosen: TrainingSet, partition: Partition) -> Ragged:
+    pairs = split_pairs(plan, chosen, partition)
     return Ragged(pairs.starts, {"item": pairs.columns["item"]}).where(~pairs.columns["held_out"])
 
 
-def _send_sample(
-    plan: Plan, chosen: TrainingSet, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    is_sampled = hash_fraction("seeds", plan.seed, log.users.indices(partition)) < SAMPLED_PAIRS / log.pair_count
-    pairs = _learned(plan, chosen, log, partition, inbox).take(np.flatnonzero(is_sampled))
-    yield Block(0, "sample", partition, {"length": pairs.lengths} | pairs.columns)
+def _send_sample(plan: Plan, chosen: TrainingSet, partition: Partition) -> Iterator[Block]:
+    is_sampled = hash_fraction("seeds", plan.seed, partition.indices("user")) < SAMPLED_PAIRS / partition.log.pair_count
+    pairs = _learned(plan, chosen, partition).take(np.flatnonzero(is_sampled))
+    yield partition.block("sample", {"length": pairs.lengths} | pairs.columns, to=0)
 
 
 def _decompose(plan: Plan, partition: int, inbox: list[Block]) -> Iterator[Block]:
@@ -69,12 +67,7 @@ def _matrix(pairs: Ragged, popular: np.ndarray) -> csr_array:
     return csr_array((np.ones(starts[-1], np.float32), columns["item"], starts), (len(starts) - 1, len(popular)))
 
 
-def _fold_in(
-    plan: Plan, chosen: TrainingSet, shared: Shared, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
-    popular, user = one(shared.blocks(), "popular"), log.users.indices(partition)
-    seeds = unit_length(_matrix(_learned(plan, chosen, log, partition, inbox), popular["item"]) @ popular["vector"])
-    for owner, own in split_by_part(user, plan.partitions):
-        yield Block(
-            owner, "seeds", partition, select_rows({"user": user, "seed": (SEED_NORM * seeds).astype(np.float16)}, own)
-        )
+def _fold_in(plan: Plan, chosen: TrainingSet, shared: Shared, partition: Partition) -> Iterator[Block]:
+    popular, user = one(shared.blocks(), "popular"), partition.indices("user")
+    seeds = unit_length(_matrix(_learned(plan, chosen, partition), popular["item"]) @ popular["vector"])
+    return to_owners(plan, partition, "seeds", {"user": user, "seed": (SEED_NORM * seeds).astype(np.float16)})

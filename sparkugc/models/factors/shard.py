@@ -10,6 +10,8 @@ from sparkugc.models.factors.equations import Side
 from sparkugc.models.factors.plan import Plan
 
 SIDES: tuple[Side, ...] = ("consumer", "creator", "item", "model")
+# Those whose rows are held by the partitions that happen to meet them.
+SHARED_SIDES: tuple[Side, ...] = ("item", "creator")
 
 # A shorter history gives up nothing for validation: the rest would say too little about its user.
 SHORTEST_VALIDATED_HISTORY = 3

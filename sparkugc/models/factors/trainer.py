@@ -7,15 +7,15 @@ from math import log2
 from typing import Any
 
 from sparkugc.config.schema import MAX_PARTITIONS, Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Block, joined, of_kind, one, select_rows, split_by_part
+from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.engine.blocks import Block, joined
 from sparkugc.engine.engine import Blocks
 from sparkugc.models.factors.equations import FactorModel
 from sparkugc.models.factors.plan import STATE_TABLES, Plan
 from sparkugc.models.factors.rounds import Training
 from sparkugc.models.factors.seeding import seed_users
 from sparkugc.models.factors.shard import build_shard, lay_out, request_rows
-from sparkugc.models.factors.training_set import TrainingSet, send_pairs
+from sparkugc.models.factors.training_set import TrainingSet, send_pairs, to_owners
 
 # Each further partition adds traffic and slows convergence a little, so one takes about this many.
 PAIRS_PER_PARTITION = 1_600_000
@@ -76,20 +76,16 @@ def _build_shard(plan: Plan, part: int, inbox: list[Block]) -> Iterator[Block]:
     return build_shard(plan, part, joined(inbox))
 
 
-def _request_export(plan: Plan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
+def _request_export(plan: Plan, partition: Partition) -> Iterator[Block]:
     """Asks the owners for the rows of this partition's users and items, and tells them each user's sim(u)."""
-    layout = lay_out(log.users.indices(partition), log.items.indices(partition), one(inbox, "items")["creator"], True)
-    yield Block(partition, "layout", partition, layout)
-    yield from request_rows(plan, partition, "export", layout, {})
-    for table in of_kind(inbox, "role_similarity"):
-        for owner, own in split_by_part(table["user"], plan.partitions):
-            yield Block(
-                owner, "similarity", partition, {"user": table["user"][own], "sim": table[plan.similarity][own]}
-            )
+    layout = lay_out(partition.indices("user"), partition.indices("item"), partition["items"]["creator"], True)
+    yield partition.block("layout", layout)
+    yield from request_rows(plan, partition.number, "export", layout, {})
+    for table in partition.received("role_similarity"):
+        yield from to_owners(plan, partition, "similarity", {"user": table["user"], "sim": table[plan.similarity]})
 
 
-def _send_state(plan: Plan, log: IndexedLog, partition: int, inbox: list[Block]) -> Iterator[Block]:
-    for table in inbox:
+def _send_state(plan: Plan, partition: Partition) -> Iterator[Block]:
+    for table in partition.inbox:
         rows = {"index": next(iter(table.arrays.values())), "state": table["state"]}
-        for owner, own in split_by_part(rows["index"], plan.partitions):
-            yield Block(owner, table.kind, partition, select_rows(rows, own))
+        yield from to_owners(plan, partition, table.kind, rows)

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.data.log import IndexedLog
-from sparkugc.engine.blocks import Arrays, Block, one, select_rows
-from sparkugc.engine.sparse import look_up
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Arrays, Block, select_rows
 from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer, neighbour_rows
@@ -54,10 +53,10 @@ class Estimates:
     settings: NaiveBayes
     figures: Mapping[str, Any]
 
-    def of_items(self, log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
+    def of_items(self, partition: Partition) -> Arrays:
         """For each of the partition's items: `p` is P(item), or 0, and `whole` the denominator of Q(j | item)."""
-        items, settings, figures = log.items.indices(partition), self.settings, self.figures
-        totals = look_up(inbox, "item_totals", "item", items, consumers=0, panel_consumers=0, companions=0)
+        items, settings, figures = partition.indices("item"), self.settings, self.figures
+        totals = partition.look_up("item_totals", "item", consumers=0, panel_consumers=0, companions=0)
         if settings.estimate == "share":
             everyone, whole = figures["consumers"], totals["panel_consumers"] + settings.shrinkage
         else:
@@ -74,16 +73,14 @@ def priors(estimated: Arrays) -> Arrays:
     }
 
 
-def _item_columns(estimates: Estimates, log: IndexedLog, partition: int, inbox: list[Block]) -> Arrays:
-    columns = priors(estimates.of_items(log, partition, inbox))
+def _item_columns(estimates: Estimates, partition: Partition) -> Arrays:
+    columns = priors(estimates.of_items(partition))
     return columns | {"scored": columns.pop("counted")}
 
 
-def _send_neighbours(
-    estimates: Estimates, groups: int, log: IndexedLog, partition: int, inbox: list[Block]
-) -> Iterator[Block]:
+def _send_neighbours(estimates: Estimates, groups: int, partition: Partition) -> Iterator[Block]:
     """To the group of the catalogue that has the candidate."""
-    pairs, estimated = one(inbox, "cooccurrence").arrays, estimates.of_items(log, partition, inbox)
-    group = (np.searchsorted(log.items.starts, pairs["given_item"], side="right") - 1) % groups
+    pairs, estimated = partition["cooccurrence"], estimates.of_items(partition)
+    group = (np.searchsorted(partition.log.items.starts, pairs["given_item"], side="right") - 1) % groups
     for to in range(groups):
-        yield Block(to, "neighbours", partition, neighbour_rows(select_rows(pairs, group == to), estimated))
+        yield partition.block("neighbours", neighbour_rows(select_rows(pairs, group == to), estimated), to=to)

@@ -20,10 +20,8 @@ SWEEPS: Mapping[str, list[float]] = {
 
 def similarity_histograms(dataset: Dataset, features: Features) -> dict[str, list[int]]:
     """For each hypothesis, the users with sim 0, and then those in (0, 0.1], (0.1, 0.2] and so on."""
-    histograms, counted = (
-        {},
-        dataset.by_id(features.role_similarity, "user", "co_consumers long, audience long, overlap long").frame,
-    )
+    histograms = {}
+    counted = dataset.by_id(features.role_similarity, "user", "co_consumers long, audience long, overlap long").frame
     for name, whole in (("H1", "co_consumers"), ("H2", "audience")):
         # In whole numbers, since 10 × 0.3 is not 3 in floats.
         tenth = F.expr(f"(10 * overlap + greatest({whole}, 1) - 1) div greatest({whole}, 1)")

@@ -1,0 +1,32 @@
+"""What the commands have in common: the date, and the session."""
+
+from argparse import Namespace
+from datetime import date
+
+from sparkugc.config.loading import last_run_date, run_date
+from sparkugc.config.schema import Settings
+from sparkugc.engine.connectors import session_defaults
+from sparkugc.engine.session import start_spark
+from sparkugc.errors import InputError
+from sparkugc.models.factors.equations import factor_model_of
+from sparkugc.pipeline.executors import start_workers
+from sparkugc.pipeline.night import Night
+
+TRAINING_COMMANDS = ("run", "train", "backfill", "evaluate", "tune")
+
+
+def checked_date(text: str | None, settings: Settings) -> date:
+    if (day := run_date(text, settings.timezone)) > (last := last_run_date(settings.timezone)):
+        raise InputError(
+            f"The date {day} is past tomorrow, {last}. No later night could become current after it. "
+            "Check the date, the clock and `timezone`."
+        )
+    return day
+
+
+def start_night(options: Namespace, settings: Settings) -> Night:
+    day = checked_date(options.date, settings)
+    trains = options.command in TRAINING_COMMANDS and factor_model_of(settings.model.name)
+    spark = start_spark(settings.spark, session_defaults(settings), "sparkugc.pipeline.daemon" if trains else None)
+    start_workers(spark)
+    return Night(spark, settings, day, getattr(options, "force", False))
