@@ -15,7 +15,7 @@ from sparkugc.engine.blocks import Block, read_message
 from sparkugc.engine.engine import Blocks, InMemory, by_partition
 from sparkugc.engine.sparse import row_starts
 from sparkugc.features.cache import Features
-from sparkugc.features.cooccurrence import sample_panel
+from sparkugc.features.cooccurrence import neighbour_counter, sample_panel
 from sparkugc.models.blend import embeddings, pool
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.fitting import fit_reranker
@@ -61,7 +61,7 @@ def replayed(pairs, works, now, half_life, partitions=1):
         SETTINGS,
         {**counts.figures, "width": WIDTH, "half_life": half_life, "mean_coverage": 0},
         (now,),
-        SETTINGS.naive_bayes,
+        neighbour_counter(SETTINGS.naive_bayes, log, counts),
     )
     built = pool.build_pool(plan, log, state + counts, features.popularity + features.trending)
     items, proposals = load_pool(log.engine.share(built.only(*pool.SHARED_KINDS))), []

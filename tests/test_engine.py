@@ -133,3 +133,10 @@ def test_a_table_goes_from_ids_to_indices_and_back(spark):
 def test_numeric_code_and_settings_need_no_spark_and_the_driver_no_torch(modules, absent):
     check = f"import sys, {modules}; print({absent!r} in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True).strip() == "False"
+
+
+def test_spark_does_not_take_a_table_that_lies_in_folders_for_a_small_one(spark):
+    with Community(*random_log(0).frames(spark), settings={"model": {"name": "popularity"}}) as community:
+        lists, pairs = community.table("recommendations"), community.dataset.pairs
+        for joined_with_itself in (lists.join(lists, "user_id"), pairs.join(pairs, ["user", "item"], "left_anti")):
+            assert "Broadcast" not in joined_with_itself._jdf.queryExecution().executedPlan().toString()

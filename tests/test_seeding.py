@@ -1,5 +1,7 @@
 """Where users' vectors start on a large log."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from logs import Planted, planted
@@ -61,3 +63,23 @@ def test_a_large_log_has_learned_the_tastes_after_two_epochs_in_many_partitions(
     users, items = table(fitted, "user_vectors"), table(fitted, "item_vectors")
     best = np.argsort(-(users["consumer_vector"].astype(float) @ items["vector"].T + items["bias"]))[:, :10]
     assert np.mean(best % Planted.TASTES == users["user"][:, None] % Planted.TASTES) > 0.9
+
+
+@pytest.mark.parametrize(
+    ("figures", "most", "epochs", "validated"),
+    [
+        ([0.1, 0.2, 0.19], 60, 4, 0.19),
+        ([0.1, 0.105, 0.11, 0.1, 0.09, 0.08, 0.07], 60, 3, 0.11),
+        ([0.1, 0.2], 2, 2, 0.2),
+    ],
+)
+def test_a_large_log_goes_back_to_its_best_epoch_unless_one_gained_much(monkeypatch, figures, most, epochs, validated):
+    scripted = (
+        dict(zip(("validated", "ndcg@100", "auc"), 20_000 * np.array([1, each, 0.5]), strict=True)) for each in figures
+    )
+    monkeypatch.setattr("sparkugc.models.factors.plan.CHEAP_PAIRS", 0)
+    monkeypatch.setattr("sparkugc.models.factors.partition.validate", lambda *given: next(scripted))
+    log = indexed(DATA.user, DATA.item, DATA.creator, DATA.users)
+    fitted = train(replace(PLAN, partitions=1, max_epochs=most), TrainingSet(), False, log, Blocks(), Blocks())
+    assert fitted.figures["history"]["chosen"]["epochs"] == epochs
+    assert fitted.figures["history"]["validation"]["ndcg@100"] == pytest.approx(validated)

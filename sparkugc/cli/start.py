@@ -26,7 +26,11 @@ def checked_date(text: str | None, settings: Settings) -> date:
 
 def start_night(options: Namespace, settings: Settings) -> Night:
     day = checked_date(options.date, settings)
-    trains = options.command in TRAINING_COMMANDS and factor_model_of(settings.model.name)
+    trains = (
+        options.command in TRAINING_COMMANDS
+        and not getattr(options, "dry_run", False)
+        and factor_model_of(settings.model.name)
+    )
     spark = start_spark(settings.spark, session_defaults(settings), "sparkugc.pipeline.daemon" if trains else None)
     start_workers(spark)
     return Night(spark, settings, day, getattr(options, "force", False))

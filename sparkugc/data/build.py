@@ -47,13 +47,10 @@ from sparkugc.engine.ids import factorize, from_text
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import SparkEngine
 
-SCANNING = {
-    # The session's batches are sized for rows of 16 KB.
-    "spark.sql.execution.arrow.maxRecordsPerBatch": "16384",
-    # About one chunk of events for each task. By default a task would take several, and leave a cluster idle.
-    "spark.sql.files.maxPartitionBytes": "32m",
-    "spark.sql.files.openCostInBytes": "512k",
-}
+# The session's batches are sized for rows of 16 KB.
+SCANNING = {"spark.sql.execution.arrow.maxRecordsPerBatch": "16384"}
+# Unless the user has set them: about one chunk of events for each task. Several would leave a cluster idle.
+FILE_SPLITS = {"spark.sql.files.maxPartitionBytes": "32m", "spark.sql.files.openCostInBytes": "512k"}
 
 
 def start_of(day: date, timezone: str) -> datetime:
@@ -193,9 +190,11 @@ def _scan_events(
 ) -> tuple[Blocks, Inputs]:
     """Also gives the inputs as they are to be read, which for CSV only the whole log can tell."""
 
+    splits = {name: value for name, value in FILE_SPLITS.items() if engine.spark.conf.get(name, None) is None}
+
     def scan(name: str, inputs: Inputs) -> Blocks:
         reader = partial(scan_events, cut, inputs.is_untyped and _id_type(inputs, "user") == StringType())
-        with explained("input.interactions"), sql_settings(engine.spark, SCANNING):
+        with explained("input.interactions"), sql_settings(engine.spark, SCANNING | splits):
             return engine.keep(name, engine.read(reader, _event_rows(inputs, rules, settings, cut)))
 
     events = scan("events", inputs)

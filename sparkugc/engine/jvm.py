@@ -6,7 +6,7 @@ from typing import Any
 
 from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
-from pyspark.sql import SparkSession
+from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import BinaryType, StructField, StructType
 
 
@@ -17,6 +17,13 @@ def has_class(spark: SparkSession, name: str) -> bool:
     except Py4JJavaError:
         return False
     return True
+
+
+def of_unknown_size(frame: DataFrame) -> DataFrame:
+    """An RDD has no statistics."""
+    session: Any = frame.sparkSession._jsparkSession
+    given: Any = frame._jdf
+    return DataFrame(session.createDataFrame(given.rdd(), given.schema()), frame.sparkSession)
 
 
 def hadoop_version(spark: SparkSession) -> str:

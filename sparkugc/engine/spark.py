@@ -25,6 +25,7 @@ from sparkugc.engine import workers
 from sparkugc.engine.blocks import DRIVER, Arrays, Block, read_message
 from sparkugc.engine.engine import Blocks, Engine, Program, Shared, Source, Step
 from sparkugc.engine.files import BlockFolder, load_group, write_parquet
+from sparkugc.engine.jvm import of_unknown_size
 from sparkugc.engine.serialization import SCHEMA, decode, from_bytes, to_bytes
 from sparkugc.engine.stores import Kept, Store, temporary_store
 from sparkugc.engine.tasks import as_task
@@ -58,19 +59,20 @@ class Table:
 
     step: TableStep
     schema: StructType
-    rows: DataFrame
+    # Its inputs, in a frame whose size Spark either may guess, or takes to be unknown.
+    rows: Callable[[bool], DataFrame]
     inboxes: Inboxes
 
     @cached_property
     def frame(self) -> DataFrame:
         task = partial(workers.tabulate, self.step, self.inboxes, to_arrow_schema(self.schema))
-        return self.rows.mapInArrow(partial(as_task, task), self.schema)
+        return self.rows(True).mapInArrow(partial(as_task, task), self.schema)
 
     def write_to(self, folder: Path, constants: Mapping[str, str]) -> None:
         """As Parquet, with further columns that have one value."""
         schema = to_arrow_schema(self.schema)
         task = partial(workers.write_table, self.step, self.inboxes, schema, folder, constants)
-        self.rows.mapInArrow(partial(as_task, task), BLOCK_SCHEMA).collect()
+        self.rows(False).mapInArrow(partial(as_task, task), BLOCK_SCHEMA).collect()
         for draft_of_a_killed_task in folder.glob(".*"):
             draft_of_a_killed_task.unlink(missing_ok=True)
         if not any(folder.glob("*.parquet")):
@@ -99,7 +101,9 @@ class SparkEngine(Engine):
     def tabulate(self, step: TableStep, schema: StructType, tasks: int, *inputs: Blocks) -> Table:
         """Like `run`, for a step that gives the columns of a table."""
         given = sum(inputs, Blocks())
-        return Table(step, schema, self._deliver(tasks, given), partial(workers.inboxes, _folders(given), tasks))
+        return Table(
+            step, schema, partial(self._deliver, tasks, given), partial(workers.inboxes, _folders(given), tasks)
+        )
 
     def keep(self, name: str, blocks: Blocks) -> Blocks:
         name = self._prefix + name
@@ -202,10 +206,13 @@ class SparkEngine(Engine):
     def _finished(self, name: str) -> Kept:
         return Kept(name, self._store.local_folder(name), partial(self._store.read, name))
 
-    def _deliver(self, tasks: int, given: Blocks) -> DataFrame:
-        frames, turns = list(_frames(given)), [self._turns(tasks)] if _folders(given) else []
+    def _deliver(self, tasks: int, given: Blocks, hides_size: bool = False) -> DataFrame:
+        """Spark would take a table from folders to be as small as its turns, and broadcast it in a join."""
+        frames = list(_frames(given))
+        turns = [self._turns(tasks)] if _folders(given) or not frames else []
+        turns = list(map(of_unknown_size, turns)) if hides_size else turns
         if not frames:
-            return self._turns(tasks)
+            return turns[0]
         frame = reduce(DataFrame.union, frames + turns)
         return frame.coalesce(1) if tasks == 1 and not _channels(given) else frame.repartitionById(tasks, "to")
 

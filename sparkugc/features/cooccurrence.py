@@ -8,7 +8,7 @@ from math import ceil
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes
-from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.data.log import IndexedLog, LogStep, Partition
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.engine import Blocks, Shared
@@ -24,15 +24,18 @@ def cooccurrence(settings: NaiveBayes, log: IndexedLog, popularity: Blocks, cove
     """Two item tables: `cooccurrence` has item (j), given_item (i) and users (C_ij), after pruning. `item_totals` has
     consumers, panel_consumers (C_ii) and companions (M_i), before it."""
     panel = sample_panel(settings, None, log, popularity, coverage)
-    counts = log.engine.keep("counts", count_neighbours(settings, log, panel, Blocks()))
+    counts = log.keep("counts", neighbour_counter(settings, log, panel), panel.only("counted"))
     return (counts + panel.only("item_totals")).with_figures(neighbours=counts.totals("sums")["neighbours"])
 
 
-def count_neighbours(settings: NaiveBayes, log: IndexedLog, panel: Blocks, index: Blocks) -> Blocks:
-    """Of all items, or of those in an `index`. The sampled histories are shared, and a task counts one item at a time
-    and keeps only the best, so unpruned pairs are never held or sent."""
+def neighbour_counter(settings: NaiveBayes, log: IndexedLog, panel: Blocks) -> LogStep:
+    """The step from the panel's `counted` items to their neighbours. Given an `index`, it counts only the items in it.
+
+    The sampled histories are shared, and a task counts one item at a time and keeps only the best, so unpruned pairs
+    are never held or sent.
+    """
     shared, share = log.engine.share(panel.only("histories", "counted")), panel.figures["cooccurrence_sample"]
-    return log.run(partial(_count, settings.with_neighbours().neighbours, share, shared), panel.only("counted"), index)
+    return partial(_count, settings.with_neighbours().neighbours, share, shared)
 
 
 def sample_panel(

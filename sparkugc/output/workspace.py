@@ -53,6 +53,7 @@ class Workspace(Store):
         return self._storage.read_table(self._table(name), schema=BLOCK_SCHEMA)
 
     def delete(self, kept: Kept) -> None:
+        # What this fails to delete goes with `clear`, which does not pass over a failure.
         deleter.submit(self._storage.delete, self._table(kept.name))
 
     def record(self, name: str, content: Any) -> None:

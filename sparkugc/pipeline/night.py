@@ -19,6 +19,7 @@ from sparkugc.data.reading.inputs import Inputs
 from sparkugc.engine.outages import is_disk_full
 from sparkugc.engine.session import again_if_lost
 from sparkugc.engine.spark import Table
+from sparkugc.engine.stores import finish_deleting
 from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.cache import FEATURE_TABLES
 from sparkugc.models.registry import recommender_for
@@ -223,6 +224,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     this.finish_writing()
                 finally:
                     this.writer.shutdown(cancel_futures=True)
+                    finish_deleting()
                     record.approximations = community.approximations
             except Exception as error:
                 # The same run would fail the same way, or the disk needs the room.

@@ -21,7 +21,7 @@ from sparkugc.engine.blocks import Arrays, Block, read_message
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import find
 from sparkugc.features.cache import Features
-from sparkugc.features.cooccurrence import sample_panel
+from sparkugc.features.cooccurrence import neighbour_counter, sample_panel
 from sparkugc.features.popularity import popularity
 from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.blend.candidates import Sources
@@ -200,17 +200,15 @@ class Fitting:
         """Its figures are the `network` and its `validation`. Components that have a network go on from it."""
         # One number for each user can rank no item, so today's w(u) and sim(u) give away no label.
         figures = {**components.figures, "mean_coverage": features.figures["mean_coverage"]}
-        components = replace(
-            components.only("user_state", "item_state", "item_totals", "histories", "counted")
-            + features.only("coverage", "role_similarity"),
-            figures=figures,
-        )
+        counter = neighbour_counter(self.counting, log, components)
+        components = components.only("user_state", "item_state", "item_totals", "counted")
+        components += features.only("coverage", "role_similarity")
         sources, examples, labels, in_pool = _sources(log, self.settings, figures), Blocks(), 0, 0
         # Each snapshot may bring items of its own, and every item has a row for each snapshot.
         at_once = max(SNAPSHOT_ITEMS // log.items.count, isqrt(SNAPSHOT_ITEMS // pool_size(log)), 1)
         for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
             inner = log.scope(str(number))
-            plan = PoolPlan(self.settings, figures, tuple(each.now for each in batch), self.counting)
+            plan = PoolPlan(self.settings, figures, tuple(each.now for each in batch), counter)
             pool = build_pool(plan, inner, components, features)
             step = partial(
                 draw_examples, sources, batch, self.settings.seed, inner.engine.share(pool.only(*SHARED_KINDS))

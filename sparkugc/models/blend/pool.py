@@ -11,13 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.data.log import IndexedLog, Partition
+from sparkugc.config.schema import Settings
+from sparkugc.data.log import IndexedLog, LogStep, Partition
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import find
-from sparkugc.features.cooccurrence import count_neighbours
 from sparkugc.features.trending import USUAL_HALF_LIFE
 from sparkugc.models.blend.signals import ItemCounts, add_creator_signals
 from sparkugc.models.blend.sums import describe_creators, item_embeddings, mean_embeddings
@@ -41,12 +40,12 @@ class PoolPlan:
     settings: Settings
     figures: Mapping[str, Any]  # of the component models
     moments: tuple[float, ...]  # in days before the cut, the earliest first
-    # For a replay, to which no rule applies: how to count the neighbours of its items.
-    counting: NaiveBayes | None = None
+    # For a replay, to which no rule applies: the step that counts the neighbours of its items.
+    count_neighbours: LogStep | None = None
 
     @property
     def is_replay(self) -> bool:
-        return self.counting is not None
+        return self.count_neighbours is not None
 
     def half_life(self, log: IndexedLog) -> float | None:
         return (self.figures["half_life"] or USUAL_HALF_LIFE) if log.has_times else None
@@ -73,8 +72,8 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
     creators = log.run(partial(describe_creators, plan.moments, cap, index), edges, rules, rows.only("creator_vectors"))
     embeddings = item_embeddings(plan.moments, index, log, edges + rows.only("user_model"))
     counts = components.only("cooccurrence")
-    if plan.counting:
-        counts = count_neighbours(plan.counting, log, components, rows.only("index"))
+    if plan.count_neighbours:
+        counts = log.run(plan.count_neighbours, components.only("counted"), rows.only("index"))
     pool = log.keep(
         "pool", partial(_assemble, plan, index), rows.only("rows", "estimates"), counts, creators, embeddings
     )

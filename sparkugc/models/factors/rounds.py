@@ -9,7 +9,7 @@ __lazy_modules__ = [
 from collections.abc import Iterable
 from functools import partial
 from math import ceil
-from typing import Any
+from typing import Any, NamedTuple
 
 from sparkugc.engine.blocks import Block
 from sparkugc.engine.engine import Blocks, Engine
@@ -30,6 +30,18 @@ DIVERGED = 3
 # A warm start takes up the learning rate at this epoch of a cold one, and trains this many epochs if every pair is new.
 WARM_FROM_EPOCH = 6
 WARM_EPOCHS = 10
+
+
+class Round(NamedTuple):
+    epoch: int
+    with_held_out: bool = False
+    # Of the rows that it starts from, which have had `epoch` epochs.
+    is_validating: bool = False
+    is_closing: bool = False
+
+    @property
+    def name(self) -> str:
+        return "closing" if self.is_closing else f"epoch_{self.epoch}"
 
 
 class Training:
@@ -61,8 +73,8 @@ class Training:
                 # On a large log the closing epoch alone takes in a few new pairs, unless they are to be validated on.
                 epochs = min(epochs, round(wanted) if self.plan.is_thrifty and not validating else max(ceil(wanted), 1))
             for epoch in range(first, first + epochs):
-                rows = self._round(epoch, rows, with_held_out=not validating)
-        final = self._round(first + epochs, rows, True, validating and is_warm, hand_to="export")
+                rows = self._round(Round(epoch, with_held_out=not validating), rows)
+        final = self._round(Round(first + epochs, True, validating and is_warm, is_closing=True), rows)
         if "validated" in self.history.curve[-1]:
             self.history.validation = {name: self.history.curve[-1][name] for name in (*LEAST_GAIN, "validated")}
         names = ["partitions", "learning_rate", *self.plan.model.strengths]
@@ -71,66 +83,71 @@ class Training:
         return engine.keep("tables", engine.run(export, self._log_partitions, final, self.prepared.only("layout")))
 
     def _train_until_no_gain(self, rows: Blocks) -> tuple[Blocks, int]:
-        """A large log's few epochs are too few to overfit, so it never goes back, and is spared a copy of its rows."""
-        stopping, may_go_back = EarlyStopping(self.plan), not self.plan.is_thrifty
-        best, best_epoch = rows, 0
-        for epoch in range(self.plan.max_epochs - (not may_go_back)):
-            # A round validates the rows that it starts from, which have had `epoch` epochs.
-            trained = self._round(epoch, rows, with_held_out=False, validating=True, keeps_rows=may_go_back)
+        stopping, best, best_epoch = EarlyStopping(self.plan), rows, 0
+        for epoch in range(self.plan.max_epochs):
+            trained = self._train_half(this := Round(epoch, is_validating=True), rows)
             figures = self.history.curve[-1]
             self.plan = strengthened(self.plan, figures["auc"])
-            if is_preferred := stopping.prefers(epoch, figures) or not may_go_back:
-                self.history.validation = {name: figures[name] for name in (*LEAST_GAIN, "validated")}
-            if not may_go_back:
-                best, best_epoch = trained, epoch + 1
-            elif not is_preferred:
-                self.engine.release(rows)
-            elif best is not rows:
-                self.engine.release(best)
+            if stopping.prefers(epoch, figures) or best is rows:
+                if best is not rows:
+                    self.engine.release(best)
                 best, best_epoch = rows, epoch
-            rows = trained
+                self.history.validation = {name: figures[name] for name in (*LEAST_GAIN, "validated")}
+            else:
+                self.engine.release(rows)
+            if takes_next := stopping.trusts_next(epoch) and epoch + 1 < self.plan.max_epochs:
+                self.engine.release(best)
+            rows = self._merge_half(this, trained)
+            if takes_next:
+                best, best_epoch = rows, epoch + 1
             if stopping.is_over(epoch):
                 break
-        if may_go_back:
+        if best is not rows:
             self.engine.release(rows)
         return best, best_epoch
 
-    def _round(
-        self, epoch: int, rows: Blocks, with_held_out: bool, validating: bool = False, hand_to: str = "request",
-        keeps_rows: bool = False,
-    ) -> Blocks:  # fmt: skip
+    def _round(self, this: Round, rows: Blocks) -> Blocks:
         """Each half is kept, so that no more than two copies of the rows lie on disk at a time."""
+        trained = self._train_half(this, rows)
+        self.engine.release(rows)
+        return self._merge_half(this, trained)
+
+    def _train_half(self, this: Round, rows: Blocks) -> Blocks:
         engine, plan = self.engine, self.plan
         # Averaging settles noise too, so more partitions need less decay.
-        rate = plan.learning_rate * (DECAY ** (epoch / plan.partitions**0.4) if plan.loss == "softmax" else 1)
+        rate = plan.learning_rate * (DECAY ** (this.epoch / plan.partitions**0.4) if plan.loss == "softmax" else 1)
         # The closing epoch's steps shrink to nothing, which settles the noise of the earlier ones.
-        rates = (rate, 0.0) if hand_to == "export" else (rate, rate)
-        if hand_to == "export" and not self.history.curve:
+        rates = (rate, 0.0) if this.is_closing else (rate, rate)
+        if this.is_closing and not self.history.curve:
             # In an only epoch, a new user who came last would learn nothing.
             rates = rate / 2, rate / 2
-        train = partial(_train, plan, epoch, rates, with_held_out, validating)
-        name = "closing" if hand_to == "export" else f"epoch_{epoch}"
-        trained = engine.keep(f"{name}_trained", engine.run(train, plan.partitions, self.prepared.only("shard"), rows))
-        if not keeps_rows:
-            engine.release(rows)
-        merge = partial(_merge, plan, with_held_out, hand_to)
-        requests = self.prepared.only("request", "similarity", hand_to)
-        merged = engine.keep(name, engine.run(merge, plan.partitions, trained, requests))
-        engine.release(trained)
-        report = trained.totals("partition")
-        report.update(merged.totals("owner"))
-        if report["not_finite"] or not report["loss"] <= DIVERGED * report["loss_at_chance"]:
-            raise TrainingError(
-                f"Training diverged in epoch {epoch + 1}. Lower train.learning_rate, now {self.plan.learning_rate}."
-            )
+        train = partial(_train, plan, this.epoch, rates, this.with_held_out, this.is_validating)
+        trained = engine.run(train, plan.partitions, self.prepared.only("shard"), rows)
+        report = (trained := engine.keep(f"{this.name}_trained", trained)).totals("partition")
+        if not report["loss"] <= DIVERGED * report["loss_at_chance"]:
+            raise self._diverged(this)
         figures = {"loss": report["loss"] / max(report["positives"], 1)}
         if report["validated"]:
             figures["validated"] = report["validated"]
             figures |= {name: report[name] / report["validated"] for name in LEAST_GAIN}
-        self.history.curve.append({"epoch": epoch, **figures})
-        text = ", ".join(f"{name} {value:.4f}" for name, value in figures.items() if name != "validated")
-        log.debug("train: %s epoch %d: %s", "closing" if hand_to == "export" else "from", epoch, text)
+        self.history.curve.append({"epoch": this.epoch, **figures})
+        log.debug("train: %s: %s", this.name, figures)
+        return trained
+
+    def _merge_half(self, this: Round, trained: Blocks) -> Blocks:
+        hand_to = "export" if this.is_closing else "request"
+        merge, requests = partial(_merge, self.plan, this.with_held_out, hand_to), ("request", "similarity", hand_to)
+        merged = self.engine.run(merge, self.plan.partitions, trained, self.prepared.only(*requests))
+        merged = self.engine.keep(this.name, merged)
+        self.engine.release(trained)
+        if merged.totals("owner")["not_finite"]:
+            raise self._diverged(this)
         return merged
+
+    def _diverged(self, this: Round) -> TrainingError:
+        return TrainingError(
+            f"Training diverged in epoch {this.epoch + 1}. Lower train.learning_rate, now {self.plan.learning_rate}."
+        )
 
 
 # These modules import torch, which the driver must not. It sends these functions by name, and only a task calls them.

@@ -54,6 +54,7 @@ def _decompose(plan: Plan, partition: int, inbox: list[Block]) -> Iterator[Block
     )
     matrix = csr_array(matrix * of_users[:, None] * of_items)
     vectors = np.random.default_rng(plan.seed).standard_normal((len(popular), plan.model.dimensions), np.float32)
+    # A rough basis is enough, and the Gram matrix gives one in a fraction of the time of a library's QR.
     for _ in range(POWER_STEPS):
         vectors = matrix.T @ (matrix @ vectors)
         squares, axes = np.linalg.eigh(vectors.T @ vectors)

@@ -43,8 +43,16 @@ class EarlyStopping:
         noise = LEAST_GAIN[self._figure] * max(PAIRS_FOR_LEAST_GAIN / figures["validated"], 1) ** 0.5
         return figures[self._figure] >= self._highest[self._figure] * (1 - noise)
 
+    def trusts_next(self, epoch: int) -> bool:
+        """Whether to take the next epoch unseen, which spares a large log a copy of its rows to go back to."""
+        return self._has_taken_off or (bool(self._thrift) and not epoch)
+
+    @property
+    def _has_taken_off(self) -> bool:
+        """Small gains before any large one are a slow start, not the end."""
+        return bool(self._thrift) and max(self._gains, default=0) > THRIFT
+
     def is_over(self, epoch: int) -> bool:
-        # Small gains before any large one are a slow start, not the end.
-        if self._thrift and max(self._gains, default=0) > THRIFT and self._gains[-1] < self._thrift:
+        if self._thrift and self._has_taken_off and self._gains[-1] < self._thrift:
             return True
         return epoch >= FEWEST_EPOCHS and epoch - self._last_gain >= self._patience

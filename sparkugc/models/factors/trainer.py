@@ -61,14 +61,12 @@ def train(
     pairs = log.run(partial(send_pairs, plan, chosen), log.only("pairs", "items"))
     requests = log.run(partial(_request_export, plan), log.only("items"), similarity)
     prepared = engine.keep("shards", engine.run(partial(_build_shard, plan), plan.partitions, pairs) + requests)
-    state = Blocks()
+    plan, state = replace(plan, pairs=prepared.totals("shard")["pairs"]), Blocks()
     if start.sources:
         state = log.run(partial(_send_state, plan), start.only(*STATE_TABLES))
     elif plan.is_thrifty:
         state = seed_users(plan, chosen, log)
-    training = Training(
-        replace(plan, pairs=prepared.totals("shard")["pairs"]), engine, prepared, log.partitions, with_vectors
-    )
+    training = Training(plan, engine, prepared, log.partitions, with_vectors)
     return training.fit(state).with_figures(history=asdict(training.history))
 
 
