@@ -6,7 +6,9 @@ from datetime import date as Date
 from functools import cached_property, partial
 from typing import Any, Self
 
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql.pandas.types import to_arrow_schema
 
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, NaiveBayes, Settings
@@ -98,7 +100,9 @@ class Community:
             return tables.by_id(self.dataset, name, self.features.table(name, self._counting))
         if name == "unusual_accounts":
             schema = schema_of("user_id user, events long, items long", user=self.dataset.id_types["user"])
-            return self.spark.createDataFrame(self.dataset.unusual_accounts, schema).coalesce(1)
+            # From a list, Spark would start a second set of Python workers.
+            rows = [account._asdict() for account in self.dataset.unusual_accounts]
+            return self.spark.createDataFrame(pa.Table.from_pylist(rows, to_arrow_schema(schema)), schema).coalesce(1)
         if name in LIST_TABLES:
             return self._lists(name)
         if name not in self.model.tables:
