@@ -9,9 +9,9 @@ from sparkugc.data.log import IndexedLog, Ranges
 from sparkugc.engine.blocks import Block, joined, of_kind
 from sparkugc.engine.engine import Blocks, InMemory
 from sparkugc.engine.sparse import row_starts
-from sparkugc.models.base import TrainingHistory
 from sparkugc.models.factors.trainer import train
 from sparkugc.models.factors.training_set import TrainingSet
+from sparkugc.models.history import TrainingHistory
 
 
 def indexed(user, item, creator, users, partitions=1, age=None, born=None, weight=None, shown=None, **more):

@@ -126,6 +126,7 @@ def test_a_table_goes_from_ids_to_indices_and_back(spark):
             "sparkugc.models.factors.partition, sparkugc.models.registry",
             "pyspark",
         ),
+        ("sparkugc.models.factors.trainer, sparkugc.retrieval.factor_scan", "pydantic"),
         ("sparkugc.cli", "pyspark"),
         ("sparkugc.cli.night", "torch"),
     ],

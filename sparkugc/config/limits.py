@@ -16,6 +16,7 @@ MAX_KEY = 500
 MAX_ENTRIES = 1000
 MAX_VALUES = 10_000
 MAX_INTEGER_BITS = 64
+MAX_PARTITIONS = 4096
 TOO_DEEP = f"is nested deeper than the limit of {MAX_DEPTH} levels."
 
 # A string that is never closed matches too, so that no text is scanned twice.

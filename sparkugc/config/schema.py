@@ -7,12 +7,11 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from sparkugc.config.limits import MAX_ENTRIES, excerpt
+from sparkugc.config.limits import MAX_ENTRIES, MAX_PARTITIONS, excerpt
 from sparkugc.errors import suggestion
 
 MAX_TOP_N = 10_000
 MAX_DIMENSIONS = 1024
-MAX_PARTITIONS = 4096
 MAX_ID_BYTES = 2048
 MAX_NAME, MAX_PATH, MAX_OPTIONS = 1000, 10_000, 100
 MAX_VARIANTS = 100

@@ -15,7 +15,7 @@ from sparkugc.evaluation.metrics import Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
 from sparkugc.evaluation.variants import Variant, fit_and_score, label, model_variants, prepare, side_by_side
-from sparkugc.models.base import TrainingHistory
+from sparkugc.models.history import TrainingHistory
 from sparkugc.progress import Progress, log
 
 SCHEMAS = {

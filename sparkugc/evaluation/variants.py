@@ -16,9 +16,9 @@ from sparkugc.engine.session import task_slots
 from sparkugc.errors import InputError
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.scoring import score_users
-from sparkugc.models.base import TrainingHistory
 from sparkugc.models.factors.equations import factor_model_of
 from sparkugc.models.factors.trainer import default_partitions
+from sparkugc.models.history import TrainingHistory
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.scan import Order
 

@@ -12,19 +12,11 @@ from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Arrays
 from sparkugc.engine.engine import Blocks
 from sparkugc.features.cache import Features
+from sparkugc.models.history import TrainingHistory
 from sparkugc.retrieval.catalogue import catalogue_blocks
 from sparkugc.retrieval.creators import creator_ranker
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.ranker import Ranker
-
-
-@dataclass
-class TrainingHistory:
-    """What a training did: the settings that it chose, and each epoch's figures."""
-
-    chosen: dict[str, float] = field(default_factory=dict)
-    validation: dict[str, float] = field(default_factory=dict)
-    curve: list[dict[str, float]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ def die():
 
 def counted(action):
     def act(self, *arguments, **named):
-        print("change:", *(name for name in arguments if isinstance(name, str)), flush=True)
+        # In one write, since several threads make changes.
+        os.write(1, f"change: {' '.join(name for name in arguments if isinstance(name, str))}\n".encode())
         if next(steps) == step:
             threading.Timer(delay, die).start() if delay else die()
         return action(self, *arguments, **named)

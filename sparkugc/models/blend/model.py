@@ -32,9 +32,16 @@ from sparkugc.models.blend.replay import Snapshot, recent_days, with_random_last
 from sparkugc.models.blend.reranker import Reranker, untrained
 from sparkugc.models.blend.scorer import BlendCatalogue, BlendScorer
 from sparkugc.models.factors.equations import Abcprec
-from sparkugc.models.factors.model import FactorRecommender, as_fitted, starting_blocks, warm_plan, with_lineage
+from sparkugc.models.factors.model import (
+    FactorRecommender,
+    as_fitted,
+    make_plan,
+    starting_blocks,
+    warm_plan,
+    with_lineage,
+)
 from sparkugc.models.factors.plan import Plan
-from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, make_plan, train
+from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, train
 from sparkugc.models.factors.training_set import TrainingSet
 from sparkugc.models.naive_bayes.model import FIGURES as NAIVE_BAYES_FIGURES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from sparkugc.engine.blocks import NO_CREATOR, Arrays, Block, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.sparse import look_up
 from sparkugc.features.cache import Features
-from sparkugc.models.base import Fitted, Recommender, TrainingHistory
-from sparkugc.models.factors.equations import FACTOR_MODELS
+from sparkugc.models.base import Fitted, Recommender
+from sparkugc.models.factors.equations import FACTOR_MODELS, FactorModel
 from sparkugc.models.factors.plan import STATE_TABLES, Plan
-from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, make_plan, model_tables, train
+from sparkugc.models.factors.trainer import TRAINING_KINDS, VECTOR_TABLES, default_partitions, model_tables, train
 from sparkugc.models.factors.training_set import TrainingSet
+from sparkugc.models.history import TrainingHistory
 from sparkugc.models.warm_start import lineage, share_new_to, validated_on_new
 from sparkugc.retrieval import approximate
 from sparkugc.retrieval.catalogue import SharedCatalogue, catalogue_blocks, group_count, share_catalogue
@@ -61,6 +63,26 @@ class FactorRecommender(Recommender):
     def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         items = _items(fitted, features, features.log.partitions, False)
         return creator_ranker(features.log, _scorer(fitted, settings), items, fitted.blocks.only("user_vectors"))
+
+
+def make_plan(log: IndexedLog, model: FactorModel, settings: Settings, latest_share: float = 1) -> Plan:
+    given: dict[str, Any] = {
+        "partitions": default_partitions(latest_share * log.pair_count),
+        **({"negatives": 1} if settings.train.loss == "bpr" else {}),
+        **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
+        # Drawing users applies the bridge once for each pair, not once for each user.
+        **({"bridge": 0.01} if settings.train.sampling == "users" else {}),
+        **settings.train.model_dump(exclude_none=True, exclude={"own_items", "warm_start", "window_days"}),
+    }
+    return Plan(
+        model,
+        log.users.count,
+        log.items.count,
+        log.pair_count,
+        seed=settings.seed,
+        similarity=settings.model.similarity,
+        **given,
+    )
 
 
 def starting_blocks(start: Fitted | None) -> Blocks:

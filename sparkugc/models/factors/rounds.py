@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 from sparkugc.engine.blocks import Block
 from sparkugc.engine.engine import Blocks, Engine
 from sparkugc.errors import TrainingError
-from sparkugc.models.base import TrainingHistory
 from sparkugc.models.factors.export import export_tables
 from sparkugc.models.factors.owner import merge_rows, start_rows
 from sparkugc.models.factors.partition import train_partition
 from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.regularisation import regularised, strengthened
 from sparkugc.models.factors.stopping import FEWEST_VALIDATED, LEAST_GAIN, EarlyStopping
+from sparkugc.models.history import TrainingHistory
 from sparkugc.progress import log
 
 EPOCHS_WITHOUT_VALIDATION = 15

@@ -4,9 +4,8 @@ from collections.abc import Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from math import log2
-from typing import Any
 
-from sparkugc.config.schema import MAX_PARTITIONS, Settings
+from sparkugc.config.limits import MAX_PARTITIONS
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Block, joined
 from sparkugc.engine.engine import Blocks
@@ -27,26 +26,6 @@ VECTOR_TABLES = ("user_vectors", "item_vectors")
 def default_partitions(pairs: float) -> int:
     """From the data alone, so that a larger cluster gives the same model."""
     return min(2 ** round(log2(max(pairs / PAIRS_PER_PARTITION, 1))), MAX_PARTITIONS)
-
-
-def make_plan(log: IndexedLog, model: FactorModel, settings: Settings, latest_share: float = 1) -> Plan:
-    given: dict[str, Any] = {
-        "partitions": default_partitions(latest_share * log.pair_count),
-        **({"negatives": 1} if settings.train.loss == "bpr" else {}),
-        **({"learning_rate": 0.01} if settings.train.optimizer == "adam" else {}),
-        # Drawing users applies the bridge once for each pair, not once for each user.
-        **({"bridge": 0.01} if settings.train.sampling == "users" else {}),
-        **settings.train.model_dump(exclude_none=True, exclude={"own_items", "warm_start", "window_days"}),
-    }
-    return Plan(
-        model,
-        log.users.count,
-        log.items.count,
-        log.pair_count,
-        seed=settings.seed,
-        similarity=settings.model.similarity,
-        **given,
-    )
 
 
 def model_tables(model: FactorModel) -> list[str]:
