@@ -9,7 +9,7 @@ from sparkugc.models.factors.equations import factor_model_of
 from sparkugc.models.registry import recommender_for
 
 # Core-microseconds for each pair, from the timed site in docs/performance.md. Those of the lists are for each row.
-RATES = {"popularity": 0.3, "coverage": 0.2, "role_similarity": 0.7, "cooccurrence": 1.6, "train": 13, "pool": 1.1}
+RATES = {"popularity": 0.3, "coverage": 0.2, "role_similarity": 0.7, "cooccurrence": 1.6, "train": 10, "pool": 1.1}
 RATE_OF_LISTS, SECONDS_OF_A_STAGE = 2.5, 1
 
 
