@@ -41,7 +41,7 @@ def indexed(user, item, creator, users, partitions=1, age=None, born=None, weigh
         unblocked = {"blocked_starts": np.zeros(len(own) + 1, np.int64), "blocked": none}
         marks = {"listed": np.ones(len(held), bool), "allowed": np.ones(len(held), bool), "shown": shown[held]}
         tables = {
-            "users": {"user_id": pa.array(own)},
+            "users": {"user_id": pa.array(own), "idle": np.zeros(len(own))},
             "pairs": by_user(partition, user, pairs),
             "hidden": by_user(partition, none, {"item": none, "creator": none}),
             "works": by_user(partition, creator[made], {"item": np.int32(made), "age": born[made]}),

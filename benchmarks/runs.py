@@ -36,6 +36,18 @@ def run_night(site, model, name, events):
     return found.seconds, quality
 
 
+def run_peer(site, peer, options):
+    """Its seconds, and each tested user's nDCG@10."""
+    events = site.work / "events"
+    job = [python_for(peer), "-m", "benchmarks.peers", peer, site.data, site.output(peer), options.sampled_users]
+    found = measure([*job, json.dumps(event_log(events))], events)
+    times, theirs = json.loads(found.printed.splitlines()[-1]), site.ndcg_at_10(site.output(peer))
+    seconds = found.seconds + times.pop("unmeasured", 0)
+    print(f"{peer}: {seconds:.1f} s, nDCG@10 {theirs.mean():.4f} on {len(theirs):,} users; {times}")
+    print(f"  peak {sum(found.peaks()):,} MB, shuffled {found.shuffled():,} MB")
+    return seconds, theirs
+
+
 def main(site, options):
     events, ours = site.work / "events", {}
     for model in options.models:
@@ -46,12 +58,7 @@ def main(site, options):
             ours[name] = run_night(night, model, name, events)
 
     for peer in options.peers:
-        job = [python_for(peer), "-m", "benchmarks.peers", peer, site.data, site.output(peer), options.sampled_users]
-        found = measure([*job, json.dumps(event_log(events))], events)
-        times, theirs = json.loads(found.printed.splitlines()[-1]), site.ndcg_at_10(site.output(peer))
-        seconds = found.seconds + times.pop("unmeasured", 0)
-        print(f"{peer}: {seconds:.1f} s, nDCG@10 {theirs.mean():.4f} on {len(theirs):,} users; {times}")
-        print(f"  peak {sum(found.peaks()):,} MB, shuffled {found.shuffled():,} MB")
+        seconds, theirs = run_peer(site, peer, options)
         for model, (own, quality) in ours.items():
             # A warm night is graded on another day.
             graded = f", with {quality[theirs.index].mean():.4f} on those" if model in options.models else ""

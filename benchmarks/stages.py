@@ -13,7 +13,7 @@ from sparkugc.config.loading import load_settings
 from sparkugc.engine.session import start_spark
 from sparkugc.features.cache import Features
 from sparkugc.models.registry import recommender_for
-from sparkugc.pipeline.tables import by_id
+from sparkugc.models.tables import by_id
 
 
 def joined_similarity(pairs, items):

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from datetime import date, timedelta
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +12,16 @@ import pyarrow.parquet as pq
 from benchmarks.generate import BY_CREATOR, BY_TOPIC, FOLLOWED, TASTES_PER_USER, TOPICS, Groups, text_ids
 from benchmarks.site import NEXT_NIGHT
 
-# Each shape's events.
-SHAPES = {"site-tiny": 16_000, "site-small": 1_000_000, "site": 10_000_000, "site10": 100_000_000}
-DAYS, FIRST_DAY = 180, date(2024, 1, 1)
+DAYS, LAST_NIGHT = 180, date(2024, 6, 29)
+# Each shape's events in that many days, and its days. The users follow the first, so `site-long` has those of `site`.
+SHAPES = {
+    "site-tiny": (16_000, DAYS),
+    "site-small": (1_000_000, DAYS),
+    "site": (10_000_000, DAYS),
+    "site10": (100_000_000, DAYS),
+    "site-long": (10_000_000, 10 * DAYS),
+}
+CONTENT_COLUMNS, MOST_DESCRIBED = ("category", "tags", "embedding"), 1_000_000
 EVENTS_PER_USER, EVENTS_PER_ITEM = 50, 20
 CREATING = 0.4
 
@@ -52,6 +60,20 @@ class World:
             Groups(followed, np.repeat(activity, FOLLOWED), users),
         )
 
+    def content(self, seed):
+        """A category, three tags and 64 numbers for each item, all of which tell a part of its topic."""
+        rng, count = np.random.default_rng([seed, 1]), len(self.topic)
+        tags = np.where(
+            rng.random((count, 3)) < 0.5, 5 * self.topic[:, None], rng.integers(5 * TOPICS, size=(count, 3))
+        )
+        tags = text_ids("t", (tags + rng.integers(5, size=tags.shape)).ravel())
+        vectors = rng.normal(size=(TOPICS, 64))[self.topic] + 2 * rng.normal(size=(count, 64))
+        lists = (
+            pa.ListArray.from_arrays(np.arange(count + 1, dtype=np.int32) * width, values)
+            for width, values in ((3, tags), (64, np.float32(vectors.ravel())))
+        )
+        return text_ids("c", self.topic % 20), *lists
+
     def day(self, number, count, rng):
         """User, item and time of the day's events. An item's appeal falls as (1 + age in days)^-1.5."""
         born = self.born[: np.searchsorted(self.born, number + 1)]
@@ -70,41 +92,47 @@ class World:
         return user[order], item[order], time[order]
 
 
-def write(events, seed, folder):
+def write(shape, seed, folder):
     """The site on the night after its last day, and in a subfolder on the next night.
 
     Each has train.parquet, items.parquet, date.txt and test.parquet: the first events of that date, of known users on
-    others' items that exist as it begins.
+    others' items that exist as it begins. Unless it is very large, described.parquet has the items with content.
     """
-    rng, nights = np.random.default_rng(seed), {DAYS: folder, DAYS + 1: folder / NEXT_NIGHT}
-    world = World.drawn(events, DAYS + 2, rng)
+    (events, days), rng = shape, np.random.default_rng(seed)
+    nights, first_day = {days: folder, days + 1: folder / NEXT_NIGHT}, LAST_NIGHT - timedelta(days=days)
+    world, store = World.drawn(events, days + 2, rng), partial(_write_table, first_day)
     item_count, seen = len(world.born), []
-    for number in range(DAYS + 2):
+    for number in range(days + 2):
         user, item, time = world.day(number, events // DAYS, rng)
-        day, pairs = FIRST_DAY + timedelta(days=number), user * item_count + item
+        day, pairs = first_day + timedelta(days=number), user * item_count + item
         if night := nights.get(number):
             listed, earlier = np.flatnonzero(world.born < number), np.concatenate(seen)
             is_known = np.isin(user, earlier // item_count, kind="table") & (item < len(listed))
             tested = np.setdiff1d(pairs[is_known & (user != world.creator[item])], earlier)
-            _write(night / "test.parquet", user_id=tested // item_count, item_id=tested % item_count)
-            _write(
+            store(night / "test.parquet", user_id=tested // item_count, item_id=tested % item_count)
+            store(
                 night / "items.parquet", item_id=listed, creator_id=world.creator[listed], created_at=world.born[listed]
             )
+            if item_count <= MOST_DESCRIBED:
+                items = pq.read_table(night / "items.parquet")
+                for name, column in zip(CONTENT_COLUMNS, world.content(seed), strict=True):
+                    items = items.append_column(name, column[: len(listed)])
+                pq.write_table(items, night / "described.parquet", row_group_size=2**16)
             (night / "date.txt").write_text(str(day))
         files = [night / f"train.parquet/day={day}/events.parquet" for cut, night in nights.items() if number < cut]
         if files:
-            _write(files[0], user_id=user, item_id=item, timestamp=time)
+            store(files[0], user_id=user, item_id=item, timestamp=time)
         for file in files[1:]:
             file.parent.mkdir(parents=True)
             os.link(files[0], file)
         seen.append(pairs)
 
 
-def _write(file, **columns):
+def _write_table(first_day, file, **columns):
     def stored(name, values):
         if name.endswith("_id"):
             return text_ids("i" if name == "item_id" else "u", values)
-        return np.datetime64(FIRST_DAY, "us") + (values * 86_400e6).astype(np.int64)
+        return np.datetime64(first_day, "us") + (values * 86_400e6).astype(np.int64)
 
     file.parent.mkdir(parents=True, exist_ok=True)
     pq.write_table(pa.table({name: stored(name, values) for name, values in columns.items()}), file)

@@ -1,11 +1,11 @@
-"""The nightly job for Airflow 3. Copy this file to the DAG folder, and set the constants."""
+"""The nightly job and the hourly refresh for Airflow 3. Copy this file to the DAG folder, and set the constants."""
 
 from datetime import timedelta
 from pathlib import Path
 
 import pendulum
 from airflow.providers.standard.hooks.subprocess import SubprocessHook
-from airflow.sdk import DAG, BaseOperator, CronDataIntervalTimetable
+from airflow.sdk import DAG, BaseOperator, CronDataIntervalTimetable, CronTriggerTimetable
 from airflow.sdk.exceptions import AirflowFailException
 
 # Keep equal to `timezone` in CONF.
@@ -14,6 +14,7 @@ CONF = "/etc/sparkugc/site.toml"
 # Relative paths in CONF start here, and so does an embedded metastore. It must exist on the worker, and last.
 FOLDER = "/var/lib/sparkugc"
 JOB = "/opt/sparkugc/jobs/nightly.py"
+REFRESH_JOB = "/opt/sparkugc/jobs/refresh.py"
 # In cluster mode, spark-submit does not pass on the job's exit status.
 SUBMIT = ["spark-submit", "--deploy-mode", "client"]
 
@@ -61,6 +62,23 @@ with DAG(
     SparkugcOperator(
         task_id="nightly",
         command=[*SUBMIT, JOB, CONF, "--date", RUN_DATE],
+        folder=FOLDER,
+        retries=2,
+        retry_delay=timedelta(minutes=15),
+    )
+
+with DAG(
+    "sparkugc_refresh",
+    # In UTC, so that no hour is skipped or doubled when the clocks change.
+    schedule=CronTriggerTimetable("30 * * * *", timezone="UTC"),
+    start_date=pendulum.datetime(2024, 1, 1),
+    catchup=False,
+    max_active_runs=1,
+) as refresh_dag:
+    # Without --at it takes the events up to its own start. If it meets the night, it fails and tries again.
+    SparkugcOperator(
+        task_id="refresh",
+        command=[*SUBMIT, REFRESH_JOB, CONF],
         folder=FOLDER,
         retries=2,
         retry_delay=timedelta(minutes=15),

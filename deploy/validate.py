@@ -3,6 +3,7 @@
 import re
 import sys
 from datetime import datetime
+from itertools import pairwise
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -18,11 +19,11 @@ HERE = Path(__file__).parent
 
 
 def check_manifest(crd: Path) -> None:
-    manifest = yaml.safe_load((HERE / "scheduled-spark-application.yaml").read_text())
     spec = yaml.safe_load(crd.read_text())["spec"]
     schemas = {f"{spec['group']}/{v['name']}": v["schema"]["openAPIV3Schema"] for v in spec["versions"]}
-    assert manifest["kind"] == spec["names"]["kind"]
-    jsonschema.validate(manifest, closed(schemas[manifest["apiVersion"]]), jsonschema.Draft4Validator)
+    for manifest in yaml.safe_load_all((HERE / "scheduled-spark-application.yaml").read_text()):
+        assert manifest["kind"] == spec["names"]["kind"]
+        jsonschema.validate(manifest, closed(schemas[manifest["apiVersion"]]), jsonschema.Draft4Validator)
 
 
 def closed(schema):
@@ -33,14 +34,14 @@ def closed(schema):
     return {"additionalProperties": False, **schema} if "properties" in schema else schema
 
 
-def load_dag(**constants: str):
+def load_dag(variable: str = "dag", **constants: str):
     source = (HERE / "airflow_dag.py").read_text()
     for name, value in constants.items():
         source, count = re.subn(f"(?m)^{name} = .*", f"{name} = {value!r}", source)
         assert count == 1, name
     names = {"__name__": "airflow_dag"}
     exec(source, names)
-    return names["dag"]
+    return names[variable]
 
 
 def rendered_date(zone: str, interval_end: datetime | None, run_after: datetime) -> str:
@@ -64,6 +65,16 @@ def check_dates(zone: str) -> None:
     assert rendered_date(zone, run.data_interval.end.in_timezone("UTC"), much_later) == "2024-03-10"
     for hour in (0, 23):
         assert rendered_date(zone, None, start.add(hours=hour).in_timezone("UTC")) == "2024-03-09"
+
+
+def check_refreshes_are_an_hour_apart() -> None:
+    dag = DagSerialization.from_dict(DagSerialization.to_dict(load_dag("refresh_dag", TIMEZONE="America/New_York")))
+    restriction, last, times = TimeRestriction(pendulum.datetime(2024, 11, 3), None, True), None, []
+    for _ in range(12):
+        run = dag.timetable.next_dagrun_info(last_automated_data_interval=last, restriction=restriction)
+        last = run.data_interval
+        times.append(run.run_after.timestamp())
+    assert {later - earlier for earlier, later in pairwise(times)} == {3600}
 
 
 def failure(folder: Path, script: str) -> type[Exception] | None:
@@ -93,6 +104,7 @@ if __name__ == "__main__":
     check_manifest(Path(sys.argv[1]))
     for zone in ("UTC", "Asia/Tokyo", "America/New_York"):
         check_dates(zone)
+    check_refreshes_are_an_hour_apart()
     with TemporaryDirectory() as scratch:
         check_exit_statuses(Path(scratch))
         check_relative_paths_stay(Path(scratch))

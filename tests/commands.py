@@ -12,7 +12,13 @@ from sparkugc.cli import main
 def command(name, conf, *rest, date="2024-01-01", **settings):
     overrides = [part for key, value in settings.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
     return main(
-        [name, str(conf), *rest, *(["--date", date] if name not in ("backfill", "rollback") else []), *overrides]
+        [
+            name,
+            str(conf),
+            *rest,
+            *(["--date", date] if name not in ("backfill", "rollback", "refresh") else []),
+            *overrides,
+        ]
     )
 
 

@@ -20,7 +20,7 @@ def test_an_items_events_fall_with_the_power_of_its_age():
 
 
 def test_each_night_has_the_days_before_it_and_is_tested_on_its_own(tmp_path):
-    timed.write(36_000, 0, tmp_path)
+    timed.write((36_000, timed.DAYS), 0, tmp_path)
     cold, warm = Site(tmp_path, tmp_path, []).nights()
     events, longer = (pd.read_parquet(night.data / "train.parquet") for night in (cold, warm))
     items, cut = pd.read_parquet(tmp_path / "items.parquet"), pd.Timestamp(cold.date_option[1])

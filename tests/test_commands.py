@@ -9,7 +9,7 @@ from pathlib import Path
 import duckdb
 import pandas as pd
 import pytest
-from commands import command, current, latest
+from commands import command, current, latest, run_on
 from logs import Log, random_log
 from torch.cuda import is_available
 
@@ -197,7 +197,7 @@ def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_its_lists(tmp_
         return subprocess.run(arguments, cwd=tmp_path, env=environment, capture_output=True, text=True, check=True)
 
     demo = run(sys.executable, "-m", "sparkugc", "demo")
-    assert demo.stdout.count("chess-post-") >= 4
+    assert min(demo.stdout.count("chess-post-"), demo.stdout.count("baking-post-")) >= 4
     assert "train: done" in demo.stderr
     assert "pandas" not in demo.stderr
     out = tmp_path / "sparkugc-demo/output"
@@ -206,10 +206,10 @@ def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_its_lists(tmp_
         "spark-submit",
         "--master",
         "local[2]",
-        str(ROOT / "jobs/recommend.py"),
+        str(ROOT / "jobs/refresh.py"),
         "sparkugc-demo/demo.toml",
-        "--date",
-        current(out)["run_date"],
+        "--at",
+        run_on(out, current(out)["run_date"]).events_before.isoformat(),
     )
     second = latest(out, "recommendations")
     assert set(first.run_id) != set(second.run_id)

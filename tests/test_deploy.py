@@ -78,8 +78,9 @@ def test_the_dag_keeps_what_the_job_writes_to_a_relative_path(tmp_path, monkeypa
     for name in found(r"(?m)^(?:from|import) ((?:airflow|pendulum)\S*)", "deploy/airflow_dag.py"):
         monkeypatch.setitem(sys.modules, name, airflow)
     constants = runpy.run_path(str(ROOT / "deploy/airflow_dag.py"))
-    (task,) = tasks
-    assert task.folder == constants["FOLDER"]
+    task, refresh = tasks
+    assert refresh.command[-2:] == [constants["REFRESH_JOB"], constants["CONF"]]
+    assert task.folder == refresh.folder == constants["FOLDER"]
     task.command, task.folder = ["mkdir", "lists"], tmp_path
     task.execute({})
     assert (tmp_path / "lists").is_dir()

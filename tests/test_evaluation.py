@@ -23,7 +23,7 @@ from sparkugc.evaluation import experiments
 from sparkugc.evaluation.metrics import Meter
 from sparkugc.evaluation.variants import Variant, fit_and_score, model_variants
 from sparkugc.models.registry import recommender_for
-from sparkugc.pipeline.tables import by_id
+from sparkugc.models.tables import by_id
 
 
 def pairs_of(split, table):

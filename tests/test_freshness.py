@@ -140,6 +140,8 @@ def test_what_a_release_stored_still_ranks_and_starts_a_warm_night(spark, tmp_pa
     # The order of a sum can swap two nearly equal candidates of a source, and with that their signals.
     ranked = lists_on(out, day)
     assert np.mean((ranked.item_id == released.item_id) & np.isclose(ranked.score, released.score, atol=1e-3)) > 0.95
+    assert command("refresh", conf, "--at", f"{day}T18:00", output__path=out, **paths) == 0
+    assert set(lists_on(out, day).item_id) - set(ranked.item_id)
     assert command("run", conf, output__path=out, **paths) == 0
     assert run_on(out, "2024-01-01").starting_model
 

@@ -5,6 +5,7 @@ from importlib.metadata import version
 
 JOBS = {
     "run": "the nightly job: features, training and lists",
+    "refresh": "publish the lists again from the newest model, with the events, items and rules of now",
     "features": "publish the four feature tables",
     "train": "fit and store the model",
     "recommend": "publish lists from the newest stored model",
@@ -16,7 +17,7 @@ JOBS = {
     "sql": "query the published tables",
 }
 STAGES = ("run", "features", "train", "recommend")
-GATED = (*STAGES, "backfill", "rollback")
+GATED = (*STAGES, "refresh", "backfill", "rollback")
 
 
 def build_parser() -> ArgumentParser:
@@ -30,9 +31,12 @@ def build_parser() -> ArgumentParser:
         if name in GATED:
             redo = ", and run finished dates again" if name == "backfill" else ""
             command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
-        if name not in ("backfill", "rollback"):
+        if name not in ("refresh", "backfill", "rollback"):
             command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
+    commands.choices["refresh"].add_argument(
+        "--at", metavar="TIME", help="use what happened before this time, such as 2024-03-01T12:00; default: now"
+    )
     backfill = commands.choices["backfill"]
     backfill.add_argument("--from", dest="first", metavar="YYYY-MM-DD", required=True)
     backfill.add_argument(

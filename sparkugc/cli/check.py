@@ -19,7 +19,11 @@ def main(options: Namespace, settings: Settings) -> None:
     print("Executors:", ", ".join(f"{name} {found}" for name, found in executors_environment(spark).items()))
     check_device(spark, settings)
     output = existing_output(spark, settings)
-    last = read_record(output.table_writer, output.manifest().newest("recommendations", "9999")) if output else {}
+    last = (
+        read_record(output.table_writer, output.manifest().without_refreshes().newest("recommendations", "9999"))
+        if output
+        else {}
+    )
     with read_community(night, RunRecord()) as community:
         dataset, slots = community.dataset, task_slots(spark)
         print("Input:", ", ".join(f"{count:,} {name}" for name, count in dataset.counts.items()))

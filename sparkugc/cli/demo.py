@@ -1,6 +1,5 @@
-"""A small generated community, one run on it, and some queries."""
+"""A small generated community, a night and a refresh on it, and some queries."""
 
-import json
 import shlex
 import sys
 from argparse import Namespace
@@ -10,28 +9,49 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import tomli_w
 
 from sparkugc.config.loading import load_settings
 from sparkugc.config.schema import Settings
+from sparkugc.data.reading.listing import escape_pattern
 from sparkugc.engine.session import start_spark
 from sparkugc.errors import InputError
 from sparkugc.output.output import open_output
 from sparkugc.output.query import print_query
 from sparkugc.pipeline import night as pipeline
+from sparkugc.pipeline.refresh import Refresh, refresh
 
-TOPICS = ("baking", "birds", "chess", "climbing", "gardens", "jazz", "pottery", "trains")
 USERS, ITEMS, EVENTS, DAYS = 400, 1600, 16_000, 60
+# What each topic's posts are about, and the forms of their titles.
+SUBJECTS = {
+    "baking": ("sourdough bread", "a rye bread starter", "bread in a cold oven", "puff pastry", "shortcrust pastry"),
+    "birds": ("a garden bird feeder", "bird song at dawn", "owl nest boxes", "a heron's nest", "binoculars for birds"),
+    "chess": ("rook endgames", "pawn endgames", "the Sicilian opening", "blitz chess openings", "chess puzzles"),
+    "climbing": ("climbing shoes", "finger training", "a climbing rope", "crack climbing", "rope knots"),
+    "gardens": ("tomato seedlings", "pruning roses", "pruning apple trees", "compost for tomatoes", "a compost heap"),
+    "jazz": ("jazz piano voicings", "walking bass lines", "bebop scales", "jazz standards", "a bebop sax solo"),
+    "pottery": ("centring clay", "a celadon glaze", "a raku kiln", "glaze that crawls", "drying clay mugs"),
+    "trains": ("night trains", "a rail pass", "narrow gauge trains", "steam engines", "alpine rail routes"),
+}
+TOPICS = tuple(SUBJECTS)
+FORMS = (
+    "Any advice on {}?",
+    "My first try at {}",
+    "A year of {}",
+    "What I got wrong about {}",
+    "In praise of {}",
+    "Notes on {}",
+)
 HEADING = "# Written by `sparkugc demo`.\n"
+LIST_OF = """SELECT rank, item_id, title, source
+FROM latest_recommendations JOIN items USING (item_id)
+WHERE user_id = '{}' ORDER BY rank LIMIT 5"""
 QUERIES = {
-    "The list of a user who likes chess:": (
-        "SELECT rank, item_id, creator_id, round(score, 2) AS score, source\n"
-        "FROM latest_recommendations WHERE user_id = 'chess-fan-2' ORDER BY rank LIMIT 5"
+    "The list of a user who reads about chess:": LIST_OF.format("chess-fan-2"),
+    "And that of one who reads about baking:": LIST_OF.format("baking-fan-8"),
+    "The night, and the refresh that has brought in today's posts:": (
+        "SELECT command, status, events_before, users, items, events FROM runs ORDER BY started_at"
     ),
-    "Creators whose audience shares their own taste:": (
-        "SELECT user_id, audience, overlap, round(h2, 2) AS h2\n"
-        "FROM latest_role_similarity WHERE audience >= 20 ORDER BY h2 DESC, user_id LIMIT 3"
-    ),
-    "What the run did:": "SELECT run_date, status, model, users, items, events FROM latest_runs",
 }
 
 
@@ -42,13 +62,12 @@ def main(options: Namespace, settings: Settings) -> None:
     if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Give the demo a new one.")
     now = datetime.now(UTC)
-    places = {"input.interactions": "interactions.parquet", "input.items": "items.parquet", "output": "output"}
-    sections = (
-        f"[{name}]\npath = {json.dumps(str(folder / file), ensure_ascii=False)}\n" for name, file in places.items()
-    )
+    places = {"interactions": "interactions.parquet", "items": "items.parquet", "output": "output"}
+    sections = {name: {"path": str(folder / file)} for name, file in places.items()}
+    given = {"input": {"interactions": sections["interactions"], "items": sections["items"] | {"text": "title"}}}
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        conf.write_text("\n".join([HEADING, *sections]), encoding="utf-8")
+        conf.write_text(f"{HEADING}\n{tomli_w.dumps(given | {'output': sections['output']})}", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Give the demo another folder.") from None
     for name, table in generate_community(now).items():
@@ -57,7 +76,9 @@ def main(options: Namespace, settings: Settings) -> None:
     settings = load_settings(conf)
     spark = start_spark(settings.spark)
     pipeline.run(pipeline.Night(spark, settings, now.date(), force=True))
+    refresh(Refresh(spark, settings, now, force=True))
     output = open_output(spark, settings)
+    spark.read.parquet(escape_pattern(str(folder / places["items"]))).createOrReplaceTempView("items")
     for title, query in QUERIES.items():
         print(f"\n{title}\n\n{query}\n")
         print_query(output, query, "table", sys.stdout)
@@ -78,12 +99,15 @@ def generate_community(now: datetime) -> dict[str, pa.Table]:
         chances = appeal * np.where(topic == liked, 40, 1)
         item[reads[user] == liked] = rng.choice(ITEMS, np.sum(reads[user] == liked), p=chances / chances.sum())
 
-    midnight = np.datetime64(now.date(), "s")
+    end = np.datetime64(now.replace(tzinfo=None), "s")
     age = rng.integers(1, DAYS * 86400, size=ITEMS)
     user_ids = np.array([f"{TOPICS[liked]}-fan-{number}" for number, liked in enumerate(reads)])
     item_ids = np.array([f"{TOPICS[about]}-post-{number}" for number, about in enumerate(topic)])
-    times = midnight - np.ceil(age[item] * rng.random(EVENTS) ** 0.25).astype(np.int64)
+    times = end - np.ceil(age[item] * rng.random(EVENTS) ** 0.25).astype(np.int64)
+    titles = [rng.choice(FORMS).format(rng.choice(SUBJECTS[TOPICS[about]])) for about in topic]
     return {
         "interactions": pa.table({"user_id": user_ids[user], "item_id": item_ids[item], "timestamp": times}),
-        "items": pa.table({"item_id": item_ids, "creator_id": user_ids[creator], "created_at": midnight - age}),
+        "items": pa.table(
+            {"item_id": item_ids, "creator_id": user_ids[creator], "created_at": end - age, "title": titles}
+        ),
     }

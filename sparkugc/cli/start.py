@@ -3,6 +3,8 @@
 from argparse import Namespace
 from datetime import date
 
+from pyspark.sql import SparkSession
+
 from sparkugc.config.loading import last_run_date, run_date
 from sparkugc.config.schema import Settings
 from sparkugc.engine.connectors import session_defaults
@@ -31,6 +33,10 @@ def start_night(options: Namespace, settings: Settings) -> Night:
         and not getattr(options, "dry_run", False)
         and factor_model_of(settings.model.name)
     )
+    return Night(start_session(settings, bool(trains)), settings, day, getattr(options, "force", False))
+
+
+def start_session(settings: Settings, trains: bool = False) -> SparkSession:
     spark = start_spark(settings.spark, session_defaults(settings), "sparkugc.pipeline.daemon" if trains else None)
     start_workers(spark)
-    return Night(spark, settings, day, getattr(options, "force", False))
+    return spark

@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Iterable, Mapping
-from datetime import date, datetime, timedelta
+from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any, get_args
 from zoneinfo import ZoneInfo
@@ -97,6 +97,21 @@ def run_date(given: date | str | None, timezone: str) -> date:
     if day.year not in YEARS:
         raise InputError(f"The run date {day} is outside the years {YEARS[0]} to {YEARS[-1]}.")
     return day
+
+
+def run_time(given: datetime | str | None, timezone: str) -> datetime:
+    """In UTC. A time without an offset is the site's own, and where the clocks go back, the earlier of the two."""
+    try:
+        moment = datetime.now(UTC) if given is None else datetime.fromisoformat(str(given))
+    except ValueError:
+        raise InputError(f"The time {excerpt(str(given))!r} is not ISO 8601. Write it as YYYY-MM-DDTHH:MM.") from None
+    run_date(moment.date(), timezone)
+    moment = given if isinstance(given, datetime) else moment
+    return moment.replace(tzinfo=moment.tzinfo or ZoneInfo(timezone)).astimezone(UTC)
+
+
+def local_date(moment: datetime, timezone: str) -> date:
+    return moment.astimezone(ZoneInfo(timezone)).date()
 
 
 def last_run_date(timezone: str) -> date:

@@ -12,6 +12,7 @@ from sparkugc.errors import suggestion
 
 MAX_TOP_N = 10_000
 MAX_DIMENSIONS = 1024
+MAX_EMBEDDING = 4096
 MAX_ID_BYTES = 2048
 MAX_NAME, MAX_PATH, MAX_OPTIONS = 1000, 10_000, 100
 MAX_VARIANTS = 100
@@ -40,6 +41,7 @@ Days = Annotated[float, Field(gt=0, le=100_000)]
 ListLength = Annotated[int, Field(ge=1, le=MAX_TOP_N)]
 # TOML has no null with which to undo a setting.
 OR_AUTO = BeforeValidator(lambda given: None if isinstance(given, str) and given == "auto" else given)
+ONE_OR_SEVERAL = BeforeValidator(lambda given: [given] if isinstance(given, str | int | float) else given)
 
 
 class Section(BaseModel):
@@ -92,6 +94,15 @@ class Items(Source):
     creator: Name = "creator_id"
     created_at: Name | Literal[False] | None = None
     time_format: Name | None = None
+    category: Name | None = None
+    tags: Name | None = None
+    text: Annotated[list[Name], Field(max_length=MAX_OPTIONS), ONE_OR_SEVERAL] = []
+    embedding: Name | None = None
+
+    @property
+    def content_columns(self) -> dict[str, Any]:
+        """Those that are set, by their setting."""
+        return self.model_dump(include={"category", "tags", "text", "embedding"}, exclude_defaults=True)
 
 
 class Input(Section):
@@ -115,6 +126,14 @@ class Model(Section):
     name: ModelName = "blend"
     dimensions: int = Field(default=64, ge=1, le=MAX_DIMENSIONS)
     similarity: Literal["h1", "h2"] = "h2"
+
+
+class Content(Section):
+    model: Place | None = None
+
+
+class Refresh(Section):
+    active_days: Days | None = None
 
 
 class Train(Section):
@@ -179,7 +198,7 @@ class Gates(Section):
 
 
 class Evaluate(Section):
-    protocol: Literal["holdout", "leave_one_out", "next_day"] | None = None
+    protocol: Literal["holdout", "leave_one_out", "next_day", "all_day"] | None = None
     models: list[Name] | None = Field(default=None, min_length=1)
     dimensions: list[Annotated[int, Field(ge=1, le=MAX_DIMENSIONS)]] | None = Field(default=None, max_length=20)
     repeats: int = Field(default=5, ge=1, le=100)
@@ -187,9 +206,12 @@ class Evaluate(Section):
     cutoffs: list[ListLength] = Field(default=[5, 10, 20], min_length=1, max_length=20)
     metric: Name | None = None
     exhibits: bool = True
+    refresh_hours: Annotated[
+        list[Annotated[float, Field(ge=0.25, le=24)]], Field(min_length=1, max_length=10), ONE_OR_SEVERAL
+    ] = [24, 1]
     variants: dict[str, dict[str, Any]] = {}
 
-    @field_validator("models", "dimensions", "cutoffs")
+    @field_validator("models", "dimensions", "cutoffs", "refresh_hours")
     @classmethod
     def _distinct(cls, given: list[Any] | None) -> list[Any] | None:
         return given and list(dict.fromkeys(given))
@@ -235,13 +257,21 @@ class Settings(Section):
     input: Input = Input()
     output: Output = Output()
     model: Model = Model()
+    content: Content = Content()
     train: Train = Train()
     naive_bayes: NaiveBayes = NaiveBayes()
     recommend: Recommend = Recommend()
+    refresh: Refresh = Refresh()
     gates: Gates = Gates()
     evaluate: Evaluate = Evaluate()
     tune: Tune = Tune()
     spark: dict[str, str] = Field(default={}, max_length=MAX_ENTRIES)
+
+    @model_validator(mode="after")
+    def _text_model_has_text(self) -> Self:
+        if self.content.model and not (self.input.items and self.input.items.text):
+            raise ValueError("content.model has no text to embed. Name its columns in input.items.text.")
+        return self
 
     @field_validator("timezone")
     @classmethod

@@ -45,17 +45,17 @@ def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Bloc
     marks = {"listed": listed, "allowed": listed & ~held["blocked"]}
     marks["shown"] = marks["allowed"] & (held["age"] <= assembly.max_age_days)
 
-    is_target = accounts["sampled"]
-    if days := assembly.active_days:
-        active = np.append(row[pairs["latest"] <= days], works["creator"][works["age"] <= days] - first)
-        is_target = is_target & (np.bincount(active, minlength=count) > 0)
+    idle = accounts["idle"].copy()
+    np.minimum.at(idle, row, pairs["latest"])
+    np.minimum.at(idle, works["creator"] - first, works["age"])
+    is_target = accounts["sampled"] & (idle <= (assembly.active_days or inf))
     targets = select_rows({"user": users.indices(partition), "user_id": accounts["user_id"]}, is_target)
     size = len(targets["user"])
     unblocked: Arrays = {"blocked_starts": np.zeros(size + 1, np.int64), "blocked": np.empty(0, np.int32)}
 
     counted = by_user(is_counted, "item", "creator", "events", "weight", "age")
     tables: dict[str, Arrays] = {
-        "users": {"user_id": accounts["user_id"]},
+        "users": {"user_id": accounts["user_id"], "idle": idle},
         "pairs": counted | {"age": counted["age"].astype(np.float32)},
         "hidden": by_user(is_hidden, "item", "creator"),
         "works": Ragged.sorted_from(
@@ -74,7 +74,7 @@ def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Bloc
         "shown": marks["shown"].sum(),
         "weight": counted["weight"].sum(dtype=np.float64),
         "rows": pairs["rows"].sum(),
-        "old_or_weightless": (pairs["rows"] - pairs["events"]).sum(),
+        "old_or_weightless": (pairs["rows"] - pairs["events"]).clip(min=0).sum(),
         "own_item": pairs["events"][is_own].sum(),
     }
     summary = {
@@ -107,7 +107,11 @@ def _distinct_pairs(events: Arrays, window_days: float) -> Arrays:
     return {
         **{name: events[name][firsts] for name in ("user", "item", "creator")},
         "rows": np.diff(firsts, append=len(age)),
-        "events": np.add.reduceat(is_learned, firsts, dtype=np.int32),
+        # An event that a condensed log may have counted already has no repeats.
+        "events": np.maximum(
+            np.add.reduceat(is_learned * events["repeats"], firsts, dtype=np.int32),
+            np.maximum.reduceat(is_learned, firsts),
+        ),
         "weight": np.maximum.reduceat(events["weight"] * is_learned, firsts),
         # A pair that began before the window is as old as the window, so that it never looks new.
         "age": np.minimum(np.maximum.reduceat(np.where(has_weight, age, -inf), firsts), window_days),

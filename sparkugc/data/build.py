@@ -2,8 +2,8 @@
 
 from collections import Counter
 from dataclasses import replace
-from datetime import date, datetime, time, timedelta
-from functools import partial
+from datetime import UTC, date, datetime, time, timedelta
+from functools import partial, reduce
 from math import ceil, inf
 from typing import Any
 from zoneinfo import ZoneInfo
@@ -28,13 +28,15 @@ from sparkugc.data.checks import (
     check_times_are_there,
     nothing_to_learn,
 )
+from sparkugc.data.content import with_content
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.indexing import AXES, index_log
 from sparkugc.data.log import KINDS, Axis, IndexedLog, Ranges
 from sparkugc.data.numbering import Owners
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Inputs, reading_settings
-from sparkugc.data.rules import Rules, keep_rules
+from sparkugc.data.reading.listing import path_of
+from sparkugc.data.rules import Rules, hashes_of, keep_rules
 from sparkugc.data.scan import scan_blocked_items, scan_events, scan_items
 from sparkugc.data.spelling import without_missing_users
 from sparkugc.data.splits import sampled
@@ -51,10 +53,15 @@ from sparkugc.engine.spark import SparkEngine
 SCANNING = {"spark.sql.execution.arrow.maxRecordsPerBatch": "16384"}
 # Unless the user has set them: about one chunk of events for each task. Several would leave a cluster idle.
 FILE_SPLITS = {"spark.sql.files.maxPartitionBytes": "32m", "spark.sql.files.openCostInBytes": "512k"}
+LEFT_OUT_OF_PAIRS = ("excluded_user", "old_or_weightless", "own_item")
 
 
 def start_of(day: date, timezone: str) -> datetime:
     return datetime.combine(day, time(), ZoneInfo(timezone))
+
+
+def micros(moment: datetime) -> int:
+    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
 
 
 def events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> DataFrame:
@@ -65,28 +72,43 @@ def events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day: date)
         return frames.keep(events.select("user_id", "item_id").distinct())
 
 
+def first_events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> DataFrame:
+    """user_id, item_id, time: the pairs that begin on this day, between a user and another's item."""
+    zone, pair = settings.timezone, ["user_id", "item_id"]
+    with sql_settings(frames.spark, reading_settings(settings)):
+        events = inputs.events.where((F.col("weight") > 0) & F.col("bad_row").isNull() & sampled(settings, "user_id"))
+        events = events.where(_before(day + timedelta(days=1), zone)).dropna(subset=pair)
+        events = events.groupBy(*pair).agg(F.min("time").alias("time")).where(~_before(day, zone))
+        if inputs.items is not None:
+            events = events.join(
+                inputs.items.select(F.col("creator_id").alias("user_id"), "item_id"), pair, "left_anti"
+            )
+        if "excluded_users" in inputs.rules:
+            events = events.join(inputs.rules["excluded_users"], "user_id", "left_anti")
+        return frames.keep(events)
+
+
 def has_events_before(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> bool:
     with sql_settings(frames.spark, reading_settings(settings)):
         return not inputs.events.where(_before(day, settings.timezone)).isEmpty()
 
 
-def held_inputs(frames: Frames, inputs: Inputs, settings: Settings, last: date) -> Inputs:
-    """Parsed once, for all dates up to the last."""
+def held_inputs(frames: Frames, inputs: Inputs, settings: Settings) -> Inputs:
+    """For several dates. CSV is parsed only once, but typed columns are quicker to read again than to cache."""
+    if not inputs.is_untyped:
+        return inputs
     with sql_settings(frames.spark, reading_settings(settings)), explained("input"):
-        when = F.col("time")
-        events = frames.cache(
-            inputs.events.where(when.isNull() | _before(last, settings.timezone) | is_in_wrong_unit(when))
-        )
-        return replace(inputs, events=events, items=inputs.items and frames.cache(inputs.items))
+        return replace(inputs, events=frames.cache(inputs.events), items=inputs.items and frames.cache(inputs.items))
 
 
-def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings: Settings, day: date) -> Dataset:
+def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings: Settings, moment: datetime) -> Dataset:
     check_times_are_there(inputs, settings)
-    cut, id_types = _micros(day, settings.timezone), {axis: _id_type(inputs, axis) for axis in AXES}
+    cut, id_types = micros(moment), {axis: _id_type(inputs, axis) for axis in AXES}
     with sql_settings(frames.spark, reading_settings(settings)):
         rules, preferences = keep_rules(frames, inputs.rules), inputs.preferences and frames.keep(inputs.preferences)
         events, inputs = _scan_events(engine, inputs, rules, settings, cut)
-        counts, dropped = check_events(Census.of(events), start_of(day, settings.timezone), settings)
+        counts, dropped = check_events(census := Census.of(events), moment, settings)
+        later_files = {path_of(frames.spark, uri) for uri in census.later_files}
         scanned, work = events, counts["events"]
         if inputs.items is not None:
             with explained("input.items"):
@@ -95,8 +117,9 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
                 )
             dropped |= check_item_rows(census := Census.of(items))
             scanned, work = scanned + items, work + indexed.WORK_OF_AN_ITEM * census.rows
-        if "blocked_items" in rules.tables:
-            scanned += engine.keep("blocked_items", engine.read(scan_blocked_items, rules.tables["blocked_items"]))
+        blocked = (rules.tables.get("blocked_items"), inputs.carried.revived if inputs.carried else None)
+        if tables := [table for table in blocked if table is not None]:
+            scanned += engine.keep("blocked_items", engine.read(scan_blocked_items, reduce(DataFrame.union, tables)))
 
         tasks = indexed.partition_count(work, 0)
         owners = Owners(
@@ -105,7 +128,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
             inputs.events_have_times,
             inputs.items_have_times,
         )
-        program = partial(index_log, owners, _assembly(inputs, settings))
+        program = partial(index_log, owners, _assembly(inputs, settings, cut))
         found = engine.compute("index", program, scanned, in_one_task=tasks == 1)
         engine.release(scanned)
         check_ids(Seen(engine, found, tasks, id_types), inputs, rules, preferences, cut)
@@ -115,7 +138,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
     for partition in partitions:
         sums.update(partition["sums"])
     sums["excluded_user"] = counts["events"] - sums["rows"]
-    dropped |= {cause: sums[cause] for cause in ("excluded_user", "old_or_weightless", "own_item") if sums[cause]}
+    dropped |= {cause: sums[cause] for cause in LEFT_OUT_OF_PAIRS if sums[cause]}
     if not sums["pairs"]:
         raise nothing_to_learn(dropped)
     latest, youngest = (min(partition[name] for partition in partitions) for name in ("latest", "youngest_item"))
@@ -132,7 +155,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
         consumer_count=sums["consumers"],
         target_count=sums["targets"],
         shown_count=sums["shown"],
-        mean_weight=sums["weight"] / sums["pairs"],
+        mean_weight=inputs.carried.mean_weight if inputs.carried else sums["weight"] / sums["pairs"],
         cut=cut if timed else None,
         idle_days=ceil(min(latest, youngest)) - 1 if timed else 0,
         items_are_undated=inputs.items is not None and not inputs.items_have_times,
@@ -140,10 +163,24 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
     counts |= {"listed_items": found.figures["item"]["listed"]} if inputs.items is not None else {}
     counts |= {"preferences": preferences.count()} if preferences is not None else {}
     counts |= rules.sizes | {"users": users.count, "items": log.items.count, "pairs": log.pair_count}
+    if inputs.carried:
+        carried = events.totals("carried")
+        counts |= {"input_rows": counts["input_rows"] - carried["rows"], "events": carried["new_events"]}
+        counts |= {"listed_items": rows} if (rows := inputs.carried.item_rows) is not None else {}
+        dropped = {cause: rows for cause, rows in dropped.items() if cause not in LEFT_OUT_OF_PAIRS}
     dataset = _described(log, frames, id_types, found.figures)
-    return with_named_targets(
-        replace(dataset, counts=counts, dropped=dropped, last_event_age=latest), rules, preferences, settings
+    dataset = replace(
+        dataset,
+        counts=counts,
+        dropped=dropped,
+        last_event_age=latest,
+        files_with_later_events=later_files,
+        excluded_hashes=hashes_of(rules.tables.get("excluded_users")),
     )
+    if inputs.items is not None and settings.input.items and settings.input.items.content_columns:
+        with sql_settings(frames.spark, reading_settings(settings)):
+            dataset = with_content(dataset, inputs.items, settings)
+    return with_named_targets(dataset, rules, preferences, settings)
 
 
 def _described(log: IndexedLog, frames: Frames, id_types: dict[Axis, DataType], figures: Any) -> Dataset:
@@ -159,12 +196,8 @@ def _described(log: IndexedLog, frames: Frames, id_types: dict[Axis, DataType], 
     return Dataset(log, frames, id_types, first_ids, digest, new_pairs=new_pairs, unusual_accounts=unusual)
 
 
-def _micros(day: date, timezone: str) -> int:
-    return int(start_of(day, timezone).timestamp()) * 10**6
-
-
 def _before(day: date, timezone: str) -> Column:
-    return F.col("time") < _micros(day, timezone)
+    return F.col("time") < micros(start_of(day, timezone))
 
 
 def _id_type(inputs: Inputs, axis: Axis) -> DataType:
@@ -172,9 +205,12 @@ def _id_type(inputs: Inputs, axis: Axis) -> DataType:
     return StringType() if kind == NullType() else kind
 
 
-def _assembly(inputs: Inputs, settings: Settings) -> Assembly:
-    train, chosen = settings.train, settings.recommend
-    limits = train.window_days or inf, chosen.active_days, chosen.max_age_days or inf
+def _assembly(inputs: Inputs, settings: Settings, cut: int) -> Assembly:
+    train, chosen, window = settings.train, settings.recommend, settings.train.window_days or inf
+    if inputs.carried:
+        # Its pairs no longer have their later events, so the window begins where the night's did, rounding apart.
+        window = window * (1 + 1e-6) + (cut - inputs.carried.cut) / indexed.MICROS_A_DAY
+    limits = window, chosen.active_days, chosen.max_age_days or inf
     return Assembly(train.own_items, *limits, inputs.events_have_times)
 
 
@@ -211,18 +247,21 @@ def _event_rows(inputs: Inputs, rules: Rules, settings: Settings, cut: int) -> D
     causes = {
         "malformed": (F.col("bad_row").isNotNull(), F.col("bad_row")),
         "wrong_unit": (timed & is_in_wrong_unit(when), when),
-        "later": (timed & (when >= cut), None),
+        "later": (timed & (when >= cut), F.col("file")),
         "no_user_id": (F.col("user_id").isNull(), None),
         "no_item_id": (F.col("item_id").isNull(), None),
         "no_time": (timed & when.isNull(), F.col("bad_time")),
         "unknown_kind": (F.col("weight").isNull(), F.col("kind")),
     }
     events = inputs.events.where(sampled(settings, "user_id", "item_id", "time", "bad_row"))
-    others = [F.col("weight").cast("float")] if settings.input.interactions.kind else []
-    if "excluded_users" in rules.tables:
-        events, others = rules.names("excluded_users", events, "user_id", "excluded"), [*others, F.col("excluded")]
-    ids = (F.col(f"{axis}_id").cast(_id_type(inputs, axis)) for axis in AXES)
-    return events.select(*ids, "time", *_faults(causes), *others)
+    ids = [F.col(f"{axis}_id").cast(_id_type(inputs, axis)) for axis in AXES]
+    others = [F.col("weight").cast("float")] if settings.input.interactions.kind or inputs.carried else []
+    events = events.select(*ids, "time", *_faults(causes), *others)
+    if carried := inputs.carried:
+        new = events.withColumns({"repeats": (when >= carried.cut).cast("int"), "carried": F.lit(False)})
+        old = carried.events.select(*ids, "time", "weight", F.coalesce("repeats", F.lit(0)).alias("repeats"))
+        events = new.unionByName(old.withColumn("carried", F.lit(True)), allowMissingColumns=True)
+    return rules.names("excluded_users", events, "user_id", "excluded") if "excluded_users" in rules.tables else events
 
 
 def _item_rows(inputs: Inputs, rules: Rules, settings: Settings, cut: int) -> DataFrame:

@@ -43,12 +43,14 @@ class Census(NamedTuple):
     faults: Counter[str]  # rows by the cause of leaving them out
     examples: dict[str, str]  # of the value that shows each cause
     unknown_kinds: Counter[str | None]
+    later_files: set[str]  # those with events after the cut
 
     @classmethod
     def of(cls, scanned: Blocks) -> Census:
         chunks = [read_message(each) for each in of_kind(scanned.reports, "census")]
-        census = cls(sum(chunk["rows"] for chunk in chunks), Counter(), {}, Counter())
+        census = cls(sum(chunk["rows"] for chunk in chunks), Counter(), {}, Counter(), set())
         for chunk in chunks:
+            census.later_files.update(chunk["later_files"])
             census.unknown_kinds.update(dict(chunk["kinds"]))
             for cause, (count, example) in chunk["faults"].items():
                 census.faults[cause] += count
@@ -150,7 +152,7 @@ def check_ids(seen: Seen, inputs: Inputs, rules: Rules, preferences: DataFrame |
         check_one_spelling(seen.items.select("item_id"), inputs)
     if rules.tables or preferences is not None:
         users, items = (rules.frames.keep(ids) for ids in (seen.users.select("user_id"), seen.items.select("item_id")))
-        rules.check_spelling(users, items)
+        rules.check_spelling(users, items, are_all=not inputs.carried)
         if preferences is not None:
             check_named_ids("input.preferences", "user_id", preferences.select("user_id"), users)
         rules.frames.release(users, items)

@@ -4,7 +4,7 @@ A *user table* is a block in each partition, whose `user` column has indices of 
 table* has `item` in the same way.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
@@ -21,15 +21,16 @@ from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
 from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
-from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
-from sparkugc.engine.ids import send_by_id
+from sparkugc.engine.ids import places_among, send_by_id
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.serialization import from_column
-from sparkugc.engine.spark import SparkEngine, Table, as_rows
-from sparkugc.engine.sparse import Ragged
+from sparkugc.engine.spark import Rows, SparkEngine, Table, as_frame, as_rows
+from sparkugc.engine.sparse import Ragged, pair_order
 from sparkugc.engine.tasks import Batches, chunked
+from sparkugc.engine.workers import Reader
 
 ID_KINDS = {"user": "users", "item": "item_ids"}
 INDEX_COLUMNS = frozenset({"user", "item", "given_item"})
@@ -54,6 +55,8 @@ class Dataset:
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     unusual_accounts: Sequence[Account] = ()
+    files_with_later_events: Collection[str] = ()
+    excluded_hashes: Array = field(default_factory=partial(np.empty, 0))
 
     @property
     def engine(self) -> SparkEngine:
@@ -76,19 +79,30 @@ class Dataset:
             partial(_with_ids, axis), f"{axis}_id {axis}, {columns}", table, self.log.only(ID_KINDS[axis])
         )
 
-    def from_frame(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
+    def from_frame(self, frame: Rows, axis: Axis, kind: str) -> Blocks:
         """The reverse, with the indices alone also as KIND_index. Rows with an id that this log lacks are left out."""
         return self.log.run(
             partial(_with_indices, axis, kind), self.addressed(frame, axis, "rows"), self.log.only(ID_KINDS[axis])
         )
 
-    def addressed(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
-        """The rows as Arrow columns, each in the partition whose range of ids holds its own."""
-        key, id_type = f"{axis}_id", self.id_types[axis]
-        typed = F.col(key) if frame.schema[key].dataType == id_type else F.col(key).cast("string").try_cast(id_type)
-        filled = np.flatnonzero(np.diff(self.log.ranges(axis).starts)).tolist()
-        reader = partial(_address_by_id, key, kind, self.first_ids[axis][1:], filled)
-        return self.engine.read(reader, frame.withColumn(key, typed).dropna(subset=key))
+    def from_pairs(self, rows: Rows, axis: Axis, other: str, count: str, kind: str) -> Blocks:
+        """The same for a `count` of two users or two items, in order. The rows go to the `other` one, and back."""
+        ids, keys = self.log.only(ID_KINDS[axis]), (f"{axis}_id", f"{other}_id")
+        onward = partial(_with_other_index, axis, other, count, self._addresser(axis, keys[0], "rows", keys))
+        halfway = self.log.run(onward, self.addressed(rows, axis, "rows", keys, keys[1]), ids)
+        return self.log.run(partial(_as_counted_pairs, axis, other, count, kind), halfway, ids)
+
+    def addressed(self, rows: Rows, axis: Axis, kind: str, repeating: Collection[str] = (), key: str = "") -> Blocks:
+        """The rows as Arrow columns, each in the partition whose range of ids holds its own.
+
+        The `repeating` columns travel as dictionaries.
+        """
+        key, id_type = key or f"{axis}_id", self.id_types[axis]
+        if rows.schema[key].dataType != id_type:
+            rows = as_frame(rows).withColumns(
+                {name: F.col(name).cast("string").try_cast(id_type) for name in {key, f"{axis}_id"}}
+            )
+        return self.engine.read(self._addresser(axis, key, kind, repeating), rows)
 
     def routed(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
         """Rows that have the index, each in its partition, in no order. Every partition gets a block."""
@@ -151,6 +165,10 @@ class Dataset:
     def per_item(self, frame: DataFrame) -> DataFrame:
         return self.frames.lookup(frame, self.log.items.count)
 
+    def _addresser(self, axis: Axis, key: str, kind: str, repeating: Collection[str]) -> Reader:
+        filled = np.flatnonzero(np.diff(self.log.ranges(axis).starts)).tolist()
+        return partial(_address_by_id, key, kind, repeating, self.first_ids[axis][1:], filled)
+
     def _dictionary(self, name: str) -> DataFrame:
         if name == "user":
             return self.per_user(self.users.toDF(name, f"{name}_id"))
@@ -182,12 +200,15 @@ def _with_ids(axis: Axis, partition: Partition) -> Iterator[Arrays]:
 
 
 def _address_by_id(
-    key: str, kind: str, splitters: pa.Array, filled: list[int], task: int, batches: Batches
+    key: str, kind: str, repeating: Collection[str], splitters: pa.Array, filled: list[int], task: int, batches: Batches
 ) -> Iterator[Block]:
     for sender, rows in chunked(task, batches, CHUNK_BYTES):
-        for block in send_by_id(splitters, kind, sender, rows[key], {name: rows[name] for name in rows.schema.names}):
+        rows = rows.filter(rows[key].is_valid()) if rows[key].null_count else rows
+        columns = {name: rows[name] for name in rows.schema.names if name != "run_id"}
+        for block in send_by_id(splitters, kind, sender, rows[key], columns):
             if len(block[key]):
-                yield replace(block, to=filled[block.to])
+                encoded = {name: pc.dictionary_encode(block[name]) for name in columns if name in repeating}
+                yield Block(filled[block.to], kind, sender, block.arrays | encoded)
 
 
 def _address_by_index(log: IndexedLog, axis: Axis, kind: str, task: int, batches: Batches) -> Iterator[Block]:
@@ -197,10 +218,34 @@ def _address_by_index(log: IndexedLog, axis: Axis, kind: str, task: int, batches
         yield from log.ranges(axis).send(kind, sender, arrays[axis], arrays)
 
 
+def _with_other_index(axis: Axis, other: str, count: str, send: Reader, partition: Partition) -> Iterable[Block]:
+    ids: pa.Array = partition[ID_KINDS[axis]][key := f"{axis}_id"]
+
+    def known(rows: Block) -> pa.RecordBatch:
+        place, own = places_among(rows[f"{other}_id"], ids), pc.cast(rows[key], ids.type)
+        found = {key: own, other: place + np.int32(partition.first(axis)), count: pc.cast(rows[count], pa.int32())}
+        return pa.record_batch(found).filter(place >= 0)
+
+    return send(partition.number, map(known, partition.received("rows")))
+
+
+def _as_counted_pairs(axis: Axis, other: str, count: str, kind: str, partition: Partition) -> Iterator[Block]:
+    ids = partition[ID_KINDS[axis]][f"{axis}_id"]
+    pieces = [Block(0, kind, 0, dict.fromkeys((axis, other, count), np.empty(0, np.int32)))]
+    for rows in partition.received("rows"):
+        place = places_among(rows[f"{axis}_id"], ids)
+        found = {axis: place + np.int32(partition.first(axis))} | {
+            name: from_column(rows[name]) for name in (other, count)
+        }
+        pieces.append(Block(0, kind, 0, select_rows(found, place >= 0)))
+    pairs = joined(pieces)
+    yield partition.block(kind, select_rows(pairs, pair_order(pairs[axis], pairs[other])))
+
+
 def _with_indices(axis: Axis, kind: str, partition: Partition) -> Iterator[Block]:
     if stored := partition.received("rows"):
         rows, ids = dict(joined(stored)), partition[ID_KINDS[axis]][f"{axis}_id"]
-        places = pc.index_in(rows.pop(f"{axis}_id"), ids).fill_null(-1).to_numpy()
+        places = places_among(rows.pop(f"{axis}_id"), ids)
         known = np.argsort(places, kind="stable")[np.count_nonzero(places < 0) :]
         if not len(known):
             return

@@ -5,13 +5,14 @@ of the users and a range of the items, and always these blocks, even if they are
 
 | kind | arrays |
 |---|---|
-| users | `user_id` of each user in the range: consumers and creators |
+| users | `user_id` of each user in the range, consumers and creators, and the days for which they have been `idle` |
 | pairs | `starts` of each user's distinct pairs; their `item` in order, its `creator`, `events`, `weight` and `age` |
 | hidden | `starts`, `item` and `creator` in the same way, of what a user has consumed but no model learns from |
 | works | `starts`, `item` and `age` in the same way, of what a user has created |
 | targets | who gets a list, in the order of `user_id`: `user`, their own `smoothing` or NaN, and the creators whom they have `blocked`, in order from `blocked_starts` |
 | items | of each item in the range: `creator`, `age`, and three narrowing marks: `listed` in the items table, `allowed` as it is not blocked, and `shown` as it is not too old |
 | item_ids | `item_id` and `creator_id` of each item in the range |
+| content | only if the items have any: each one's `tokens`, the site's `embedding`, and for a text model its `text` |
 
 Ids are Arrow arrays. Starts are int64, indices and `events` int32, a pair's weight and age float32, and the other numbers float64.
 An age is in days before the cut, and infinite where there is no time. A pair's is that of its first event, and an
@@ -32,7 +33,7 @@ from sparkugc.engine.sparse import Ragged, look_up
 
 SECONDS_A_DAY = 86_400
 MICROS_A_DAY = SECONDS_A_DAY * 10**6
-KINDS = ("users", "pairs", "hidden", "works", "targets", "items", "item_ids")
+KINDS = ("users", "pairs", "hidden", "works", "targets", "items", "item_ids", "content")
 # In events. A user costs as much as about 20 of them, mostly for their list, and an item as 4.
 WORK_OF_A_USER, WORK_OF_AN_ITEM = 20, 4
 # Less work than the first does not repay the stages that join partitions. The second bounds a task's memory.
@@ -95,6 +96,8 @@ class IndexedLog:
     # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
     idle_days: int = 0
     items_are_undated: bool = False  # there is an items table, without times
+    has_content: bool = False
+    embedding_width: int = 0  # of the site's own
 
     @property
     def partitions(self) -> int:

@@ -119,7 +119,9 @@ def number_users(owner: int, inbox: list[Block]) -> Iterator[Block]:
     work = WORK_OF_A_USER + events[is_known]
 
     yield Block(owner, "seen_users", owner, accounts)
-    yield Block(owner, "known_users", owner, select_rows({"user_id": ids, "sampled": sampled}, is_known))
+    idle = np.full(len(ids), np.inf)
+    np.minimum.at(idle, of_consumer, consumers["idle"])
+    yield Block(owner, "known_users", owner, select_rows({"user_id": ids, "sampled": sampled, "idle": idle}, is_known))
     yield Block(owner, "user_work", owner, {"work": work})
     roles = {"consumers": events > 0, "creators": items > 0, "both": (events > 0) & (items > 0), "known": is_known}
     totals = {name: mask.sum() for name, mask in roles.items()}

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import RULE_COLUMNS
 from sparkugc.data.spelling import compare_spelling, example_of
+from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.progress import log
@@ -64,6 +66,13 @@ def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFram
     if are_all and not matched and (theirs := example_of(named.toDF("id"), "id")) is not None:
         ours = example_of(known.toDF("id"), "id")
         log.warning("%s names no known %s. Its ids are like %r, the log's like %r.", setting, column, theirs, ours)
+
+
+def hashes_of(users: DataFrame | None) -> Array:
+    """Of 32 bits, which tell whether a list of users has changed, and not who is on it."""
+    if users is None:
+        return np.empty(0, np.int32)
+    return users.select("user_id").dropna().select(F.hash(F.col("user_id").cast("string"))).toArrow()[0].to_numpy()
 
 
 def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:

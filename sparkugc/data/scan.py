@@ -18,10 +18,18 @@ SAMPLED_IDS, KINDS_NAMED = 32, 5
 
 
 def scan_events(cut: int, is_untyped: bool, task: int, batches: Batches) -> Iterator[Block]:
-    """The rows have user_id, item_id, time, fault and example, and weight and excluded where those can vary."""
+    """The rows have user_id, item_id, time, fault and example, and weight and excluded where those can vary.
+
+    With a condensed log they also have `repeats` and `carried`, and some lack one of the ids.
+    """
     for home, (chunk, rows) in _chunks(task, batches):
         yield _count_faults(chunk, rows)
         rows = rows.filter(rows["fault"].is_null())
+        if "carried" in rows.schema.names:
+            carried = from_column(rows["carried"])
+            yield report("carried", chunk, rows=carried.sum(), new_events=from_column(rows["repeats"])[~carried].sum())
+            yield from _marked(cut, home, chunk, rows)
+            rows = rows.filter(pc.and_(rows["user_id"].is_valid(), rows["item_id"].is_valid()))
         users = rows["user_id"].dictionary_encode()
         user = users.indices.to_numpy()
         if is_untyped:
@@ -33,16 +41,33 @@ def scan_events(cut: int, is_untyped: bool, task: int, batches: Batches) -> Iter
         item, count = items.indices.to_numpy(), len(items.dictionary)
         age = _ages(cut, rows["time"], np.inf)
         weight = from_column(rows["weight"]) if "weight" in rows.schema.names else np.ones(len(age), np.float32)
-        yield Block(home, "events", chunk, {"user": user, "item": item, "age": age, "weight": weight})
+        repeats = from_column(rows["repeats"]) if "repeats" in rows.schema.names else np.ones(len(age), np.int32)
+        yield Block(
+            home, "events", chunk, {"user": user, "item": item, "age": age, "weight": weight, "repeats": repeats}
+        )
 
         events = np.bincount(user, minlength=len(users.dictionary)).astype(np.int32)
-        yield Block(home, "event_users", chunk, {"id": users.dictionary, "events": events})
+        idle = np.full(len(events), np.inf)
+        yield Block(home, "event_users", chunk, {"id": users.dictionary, "events": events, "idle": idle})
         earliest = np.full(count, -np.inf)
         np.maximum.at(earliest, item, age)
         summary = {"events": np.bincount(item, minlength=count).astype(np.int32), "earliest": earliest}
         summary["has_weight"] = np.bincount(item, weight, count) > 0
         yield Block(home, "event_items", chunk, {"id": items.dictionary} | summary)
         yield _sample(chunk, users.dictionary, items.dictionary)
+
+
+def _marked(cut: int, home: int, chunk: int, rows: pa.RecordBatch) -> Iterator[Block]:
+    """The users and items of a condensed log, which are numbered whether or not they have a pair in it."""
+    users, items = (rows.filter(rows[other].is_null()) for other in ("item_id", "user_id"))
+    users = users.filter(pc.invert(users["excluded"])) if "excluded" in rows.schema.names else users
+    idle = np.where(from_column(users["weight"]) > 0, _ages(cut, users["time"], np.inf), np.inf)
+    yield Block(
+        home, "event_users", -1 - chunk, {"id": users["user_id"], "events": np.ones(len(idle), np.int32), "idle": idle}
+    )
+    summary = {"events": np.zeros(len(items), np.int32), "earliest": _ages(cut, items["time"], np.inf)}
+    summary["has_weight"] = from_column(items["weight"]) > 0
+    yield Block(home, "event_items", -1 - chunk, {"id": items["item_id"]} | summary)
 
 
 def scan_items(cut: int, task: int, batches: Batches) -> Iterator[Block]:
@@ -76,6 +101,7 @@ def _count_faults(chunk: int, rows: pa.RecordBatch) -> Block:
     kinds = pc.value_counts(faulty.filter(pc.field("fault") == "unknown_kind")["example"]).to_pylist()
     found = {
         "rows": rows.num_rows,
+        "later_files": pc.unique(faulty.filter(pc.field("fault") == "later")["example"]).drop_null().to_pylist(),
         "faults": {row["fault"]: (row["count_all"], row["example_min"]) for row in faults.to_pylist()},
         "kinds": sorted(((kind["values"], kind["counts"]) for kind in kinds), key=lambda kind: -kind[1])[:KINDS_NAMED],
     }

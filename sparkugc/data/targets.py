@@ -17,7 +17,7 @@ from sparkugc.data.log import Partition
 from sparkugc.data.rules import Rules
 from sparkugc.data.splits import sampled
 from sparkugc.engine.blocks import Arrays, Block, message, of_kind, read_message, select_rows
-from sparkugc.engine.ids import factorize
+from sparkugc.engine.ids import factorize, places_among
 from sparkugc.engine.serialization import from_column
 from sparkugc.engine.sparse import Ragged
 
@@ -56,7 +56,7 @@ def _choose(is_limited: bool, admits_strangers: bool, partition: Partition) -> I
         }
 
     def places(ids: pa.Array) -> np.ndarray:
-        return pc.index_in(ids, targets["user_id"]).fill_null(-1).to_numpy()
+        return places_among(ids, targets["user_id"])
 
     if is_limited:
         named = rows_of("named")["user_id"]

@@ -21,6 +21,15 @@ def factorize(*columns: pa.Array) -> tuple[pa.Array, list[Array]]:
     )
 
 
+def places_among(ids: pa.Array, known: pa.Array) -> Array:
+    """-1 for null and for an unknown id. Ids of different types are compared as text."""
+    if pa.types.is_dictionary(ids.type):
+        return np.append(places_among(ids.dictionary, known), np.int32(-1))[ids.indices.fill_null(-1).to_numpy()]
+    if ids.type != known.type:
+        ids, known = ids.cast(pa.string()), known.cast(pa.string())
+    return pc.index_in(ids, known, skip_nulls=True).fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
+
+
 def take(ids: pa.Array, places: Array) -> pa.Array:
     """Null where the place is -1."""
     return ids.take(pa.array(places, mask=places < 0))

@@ -87,13 +87,15 @@ def decode(batches: Iterable[pa.RecordBatch]) -> list[Block]:
 
 
 def to_column(array: Array, kind: pa.DataType, present: Array | None = None) -> pa.Array:
-    """A matrix becomes a list of floats in each row, or one binary cell of them."""
+    """A matrix becomes a list of floats in each row, or one binary cell of them. Whole numbers keep their bytes."""
     if present is not None and not present.all():
         return to_column(array, kind).take(pa.array(np.arange(len(array)), mask=~present))
     if not isinstance(array, np.ndarray):
         return array.cast(kind)
     if array.ndim == 1:
         return pa.array(array, kind)
+    if np.issubdtype(array.dtype, np.integer):
+        array = np.ascontiguousarray(array).view("<f4")
     values, offsets = np.ascontiguousarray(array, "<f4").ravel(), np.arange(len(array) + 1) * array.shape[1]
     if pa.types.is_list(kind):
         return pa.ListArray.from_arrays(offsets.astype(np.int32), values, kind)

@@ -14,6 +14,7 @@ from operator import or_
 from pathlib import Path
 from uuid import uuid4
 
+import pyarrow.parquet as pq
 from pyspark import Accumulator, AccumulatorParam, Broadcast
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -79,6 +80,33 @@ class Table:
             write_parquet(folder / "part-00000.parquet", schema, constants, ())
 
 
+@dataclass(frozen=True)
+class StoredTable:
+    """Parquet files, which tasks read in place where they can open the folder."""
+
+    read: Callable[[], DataFrame]
+    folder: Path | None
+
+    @cached_property
+    def frame(self) -> DataFrame:
+        return self.read()
+
+    @cached_property
+    def files(self) -> list[Path]:
+        return sorted(self.folder.glob("[!._]*.parquet")) if self.folder else []
+
+    @property
+    def schema(self) -> StructType:
+        return from_arrow_schema(pq.read_schema(self.files[0])) if self.files else self.frame.schema
+
+
+type Rows = DataFrame | Table | StoredTable
+
+
+def as_frame(rows: Rows) -> DataFrame:
+    return rows if isinstance(rows, DataFrame) else rows.frame
+
+
 class SparkEngine(Engine):
     def __init__(
         self, spark: SparkSession, store: Store | None = None, progress: Progress | None = None, prefix: str = ""
@@ -94,9 +122,17 @@ class SparkEngine(Engine):
         reader = partial(workers.run_step, step, partial(workers.inboxes, _folders(given), tasks))
         return self._pending(partial(self._deliver, tasks, given), reader, given)
 
-    def read(self, reader: Reader, frame: DataFrame) -> Blocks:
-        """Turn the rows of each of the frame's own partitions into blocks."""
-        return self._pending(lambda: frame, reader, Blocks())
+    def read(self, reader: Reader, rows: Rows) -> Blocks:
+        """Turn the rows of each of the table's own partitions into blocks. Where they can, they bypass the JVM."""
+        if isinstance(rows, Table):
+            task = partial(workers.tabulate, rows.step, rows.inboxes, to_arrow_schema(rows.schema))
+            return self._pending(partial(rows.rows, False), partial(workers.read_from, task, reader), Blocks())
+        if isinstance(rows, StoredTable) and rows.files:
+            task = partial(workers.read_files, rows.files)
+            return self._pending(
+                partial(self._turns, len(rows.files)), partial(workers.read_from, task, reader), Blocks()
+            )
+        return self._pending(partial(as_frame, rows), reader, Blocks())
 
     def tabulate(self, step: TableStep, schema: StructType, tasks: int, *inputs: Blocks) -> Table:
         """Like `run`, for a step that gives the columns of a table."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 from pyspark import Accumulator, TaskContext
 
 from sparkugc import errors
@@ -44,6 +45,16 @@ def send(reader: Reader, channel: Accumulator[Reports], folder: BlockFolder | No
             folder.save(block)
         else:
             yield from encode(block)
+
+
+def read_from(source: Callable[[Batches], Batches], reader: Reader, task: int, batches: Batches) -> Iterable[Block]:
+    return reader(task, source(batches))
+
+
+def read_files(files: Sequence[Path], turns: Batches) -> Batches:
+    for turn in decode(turns):
+        with pq.ParquetFile(files[turn.to]) as file:
+            yield from file.iter_batches(use_threads=False)
 
 
 def pass_on(task: int, batches: Batches) -> list[Block]:

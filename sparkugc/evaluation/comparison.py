@@ -10,7 +10,7 @@ import pandas as pd
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkugc.evaluation import experiments
+from sparkugc.evaluation import all_day, experiments
 from sparkugc.evaluation.metrics import Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
@@ -65,6 +65,8 @@ class Comparison:
     @property
     def headline_metrics(self) -> list[str]:
         cutoff = self.metric.partition("@")[2] or self.cutoffs[len(self.cutoffs) // 2]
+        if self.protocol == "all_day":
+            return list(dict.fromkeys([self.metric, f"ndcg@{cutoff}", f"hit_rate@{cutoff}"]))
         return list(
             dict.fromkeys([self.metric, "auc", *(f"{name}@{cutoff}" for name in ("ndcg", "precision", "recall"))])
         )
@@ -104,44 +106,46 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
     protocol.check_reaches(chosen.repeats - 1)
     comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap(), protocol.remedy)
-    variants = model_variants(protocol)
+    variants, is_replayed = model_variants(protocol), protocol.name == "all_day"
+    named = all_day.by_period(variants, chosen.refresh_hours) if is_replayed else variants
     measured: list[pd.DataFrame] = []
     tested: list[DataFrame] = []
     for repeat in range(chosen.repeats):
         with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:
-            described = {
-                "repeat": repeat,
-                "training pairs": split.dataset.log.pair_count,
-                "test users": split.test_users,
-                "test pairs": split.test_pairs,
-            }
-            comparison.splits.append(
-                described | ({"day": protocol.test_day(repeat)} if protocol.name == "next_day" else {})
-            )
-            if not split.test_pairs:
+            day, users, pairs = protocol.test_day(repeat), split.test_users, split.test_pairs
+            if is_replayed:
+                truth = all_day.truth_of(protocol, day)
+                users, pairs = truth.agg(F.count_distinct("user_id"), F.count("*")).collect()[0]
+            described = {"repeat": repeat, "training pairs": split.dataset.log.pair_count}
+            described |= {"test users": users, "test pairs": pairs}
+            comparison.splits.append(described | ({"day": day} if protocol.is_by_day else {}))
+            if not pairs:
                 log.warning("Repeat %d has no test pairs, and is left out.", repeat)
                 continue
-            meter = Meter(split.dataset, chosen.cutoffs)
             # A seed of its own lets the luck of training show in the spread.
             seeded = [variant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for variant in variants]
-            ranks, histories = _score_all(split, seeded, protocol)
-            found = pd.DataFrame(meter.accuracy(ranks) + meter.exposure(ranks)).sort_values(
-                ["variant", "slice", "metric"]
-            )
-            tested.append(protocol.dataset.frames.keep(meter.tested_users(split.truth)))
+            if is_replayed:
+                prepare(split, seeded)
+                rows, histories = all_day.replay_day(protocol, split, day, truth, seeded)
+                of_users = truth.groupBy(F.lit("all").alias("slice"), "user_id").agg(F.count("*").alias("pairs"))
+            else:
+                meter, (ranks, histories) = Meter(split.dataset, chosen.cutoffs), _score_all(split, seeded, protocol)
+                rows, of_users = meter.accuracy(ranks) + meter.exposure(ranks), meter.tested_users(split.truth)
+            found = pd.DataFrame(rows).sort_values(["variant", "slice", "metric"])
+            tested.append(protocol.dataset.frames.keep(of_users))
             found["tested_slice"] = list(map(tested_slice, found.slice, found.users.notna(), strict=True))
             found = found.join(_test_counts(tested[-1]), "tested_slice")
             if not measured:
                 comparison.histories = {
-                    variant.label: history for variant, history in zip(variants, histories, strict=True)
+                    variant.label: history for variant, history in zip(named, histories, strict=True)
                 }
-                if chosen.exhibits:
+                if chosen.exhibits and not is_replayed:
                     _add_experiments(comparison, split, meter, protocol, variants, ranks, found)
             measured.append(
                 found.assign(
                     repeat=repeat,
-                    model=[variants[number].name for number in found.variant],
-                    dimensions=pd.array([variants[number].dimensions for number in found.variant], "Int32"),
+                    model=[named[number].name for number in found.variant],
+                    dimensions=pd.array([named[number].dimensions for number in found.variant], "Int32"),
                 )
             )
     if not measured:

@@ -65,6 +65,8 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
     axes.set_yticks(range(len(ranking)), list(map(label, ranking.model, ranking.dimensions, strict=True)))
     yield "Against other methods", f"The mean over the repeats, with its 95% interval. {basis}", _in_range(axes, "x")
 
+    if comparison.protocol == "all_day":
+        return
     if summary.dimensions.nunique() > 1:
         axes = _axes("dimensions K", "auc")
         for model, rows in (

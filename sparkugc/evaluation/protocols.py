@@ -1,4 +1,4 @@
-"""The three ways to split a log into what a model learns from and what it is judged on."""
+"""The ways to split a log into what a model learns from and what it is judged on."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,12 +9,14 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import build_dataset, events_of_day, has_events_before
+from sparkugc.data.build import build_dataset, events_of_day, has_events_before, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.data.splits import expected_overlap, mark_test_pairs, training_part
+from sparkugc.engine.engine import Blocks
 from sparkugc.errors import InputError
 from sparkugc.features.cache import Features
+from sparkugc.models import tables
 
 
 @dataclass(frozen=True)
@@ -36,13 +38,20 @@ class Protocol:
     dataset: Dataset
     settings: Settings
     day: date
+    features: Features  # of the whole log. A split takes only its text vectors from them.
 
     def __post_init__(self) -> None:
-        if self.name == "next_day" and not self.dataset.log.has_times:
+        if self.is_by_day and not self.dataset.log.has_times:
             raise InputError(
-                'evaluate.protocol is "next_day", but the log has no times. '
+                f'evaluate.protocol is "{self.name}", but the log has no times. '
                 'Set input.interactions.time, or use "holdout".'
             )
+        if self.name == "all_day" and not self.metric.startswith(("ndcg", "hit_rate")):
+            raise InputError('evaluate.protocol "all_day" measures only ndcg and hit_rate. Change evaluate.metric.')
+
+    @property
+    def is_by_day(self) -> bool:
+        return self.name in ("next_day", "all_day")
 
     @property
     def name(self) -> str:
@@ -56,7 +65,7 @@ class Protocol:
         return chosen.metric or ("auc" if self.name == "leave_one_out" else f"ndcg@{cutoff}")
 
     def nothing_to_test(self) -> InputError:
-        if self.name == "next_day":
+        if self.is_by_day:
             return InputError(
                 f"No known user consumed a known item on the days before {self.day}, so there is nothing to test on. "
                 'Set --date to the day after the log ends, or evaluate.protocol to "holdout".'
@@ -66,7 +75,7 @@ class Protocol:
     @property
     def remedy(self) -> str:
         """For a test with too few users."""
-        if self.name == "next_day":
+        if self.is_by_day:
             return 'Set --date to the day after busier days, or evaluate.protocol to "holdout".'
         return "Use a log in which more users have three items or more."
 
@@ -77,17 +86,17 @@ class Protocol:
     def check_reaches(self, repeat: int) -> None:
         """Refuse a log that is too short before any model is fitted."""
         day = self.test_day(repeat)
-        if self.name == "next_day" and not has_events_before(self.dataset.frames, self.inputs, self.settings, day):
+        if self.is_by_day and not has_events_before(self.dataset.frames, self.inputs, self.settings, day):
             raise InputError(f"The log has no events before {day} to learn from. Lower evaluate.repeats.")
 
     def overlap(self) -> float:
         """The share of a user's test pairs that two repeats have in common, on average."""
-        return 0 if self.name == "next_day" else expected_overlap(self.dataset.pairs, self._share)
+        return 0 if self.is_by_day else expected_overlap(self.dataset.pairs, self._share)
 
     @contextmanager
     def test_split(self, repeat: int) -> Iterator[Split]:
         with self.dataset.scoped() as dataset:
-            if self.name == "next_day":
+            if self.is_by_day:
                 yield self._next_day(dataset, self.test_day(repeat))
             else:
                 yield self._drawn(dataset, dataset.pairs, repeat, "test")
@@ -98,13 +107,21 @@ class Protocol:
         repeats = self.settings.evaluate.repeats
         self.check_reaches(repeats)
         with self.dataset.scoped() as dataset:
-            if self.name == "next_day":
+            if self.is_by_day:
                 yield self._next_day(dataset, self.test_day(repeats))
             else:
                 marked = mark_test_pairs(dataset.pairs, self._share, range(repeats), f"test {self.settings.seed}")
                 untested = marked.where(~F.col("is_test")).drop("is_test")
                 # A single pair of each user is too noisy to choose settings on.
                 yield self._drawn(dataset, untested, 0, "tuning", self.settings.evaluate.test_share / 2)
+
+    def features_of(self, dataset: Dataset) -> Features:
+        """For a part of the log. Every text is embedded once, for all parts."""
+        cached = Blocks(figures=self.features.given.figures)
+        if self.settings.content.model:
+            vectors = tables.by_id(self.dataset, "text_vectors", self.features.text_vectors)
+            cached += tables.to_blocks(dataset, "text_cache", {"text_vectors": vectors})
+        return Features(dataset.log, self.settings, cached)
 
     @property
     def _share(self) -> float:
@@ -116,22 +133,25 @@ class Protocol:
         seed = self.settings.seed
         marked = dataset.frames.keep(mark_test_pairs(pairs, share or self._share, [repeat], f"{purpose} {seed}"))
         training = training_part(dataset, marked, seed + repeat, one_per_user=self.name == "leave_one_out")
-        return _split(training, marked.where("is_test"), self.settings)
+        return self._split(training, marked.where("is_test"))
 
     def _next_day(self, dataset: Dataset, day: date) -> Split:
-        training = build_dataset(dataset.engine, dataset.frames, self.inputs, self.settings, day)
+        training = build_dataset(
+            dataset.engine, dataset.frames, self.inputs, self.settings, start_of(day, self.settings.timezone)
+        )
         pairs = training.with_indices(events_of_day(dataset.frames, self.inputs, self.settings, day))
         if not self.settings.train.own_items:
             pairs = pairs.join(
                 training.items.select("item", F.col("creator").alias("user")), ["user", "item"], "left_anti"
             )
-        return _split(training, pairs.join(training.pairs, ["user", "item"], "left_anti"), self.settings)
+        return self._split(training, pairs.join(training.pairs, ["user", "item"], "left_anti"))
 
-
-def _split(training: Dataset, test_pairs: DataFrame, settings: Settings) -> Split:
-    listed = training.per_item(training.items.where("shown").select("item"))
-    tested = test_pairs.select("user", "item").join(listed, "item", "inner").join(training.targets, "user", "left_semi")
-    tested = tested.join(training.hidden, ["user", "item"], "left_anti")
-    truth = training.frames.keep(tested.select("user", "item"))
-    users, pairs = truth.agg(F.count_distinct("user"), F.count("*")).collect()[0]
-    return Split(training, Features(training.log, settings), truth, users, pairs)
+    def _split(self, training: Dataset, test_pairs: DataFrame) -> Split:
+        listed = training.per_item(training.items.where("shown").select("item"))
+        tested = (
+            test_pairs.select("user", "item").join(listed, "item", "inner").join(training.targets, "user", "left_semi")
+        )
+        tested = tested.join(training.hidden, ["user", "item"], "left_anti")
+        truth = training.frames.keep(tested.select("user", "item"))
+        users, pairs = truth.agg(F.count_distinct("user"), F.count("*")).collect()[0]
+        return Split(training, self.features_of(training), truth, users, pairs)

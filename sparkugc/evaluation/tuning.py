@@ -57,7 +57,7 @@ def tune_models(protocol: Protocol, progress: Progress) -> list[Tuned]:
         if is_too_small := split.test_users < FEWEST_TEST_USERS:
             # The best trial would be the luckiest one.
             deadline = monotonic()
-            day = f" on {protocol.test_day(settings.evaluate.repeats)}" if protocol.name == "next_day" else ""
+            day = f" on {protocol.test_day(settings.evaluate.repeats)}" if protocol.is_by_day else ""
             log.warning(
                 f"This is too little to choose settings on: {counted(split.test_users, split.test_pairs)}{day}, "
                 f"where it takes {FEWEST_TEST_USERS} users. They stay as given. {protocol.remedy}"

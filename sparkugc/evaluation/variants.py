@@ -48,7 +48,7 @@ def label(name: str, dimensions: int | None) -> str:
 
 def variant_for(protocol: Protocol, name: str) -> Variant:
     settings = variant_settings(protocol.settings, name)
-    if settings.model.name == "trending" and protocol.name != "next_day":
+    if settings.model.name == "trending" and not protocol.is_by_day:
         raise InputError(f'{name} can only be judged on a log with times, under evaluate.protocol = "next_day".')
     return Variant(name, settings)
 
@@ -57,6 +57,8 @@ def model_variants(protocol: Protocol) -> list[Variant]:
     """Each model of `evaluate.models`, and each factor model at each of `evaluate.dimensions`."""
     found, settings = [], protocol.settings
     allowed = [name for name in USUAL_VARIANTS if name != "trending" or protocol.name == "next_day"]
+    # Every model costs a ranking for each hour of each day.
+    allowed = list(dict.fromkeys(["trending", settings.model.name])) if protocol.name == "all_day" else allowed
     for name in settings.evaluate.models or allowed:
         variant = variant_for(protocol, name)
         sizes = settings.evaluate.dimensions if variant.dimensions else None
@@ -69,6 +71,8 @@ def prepare(split: Split, variants: list[Variant]) -> None:
     _ = split.features.trending
     for variant in variants:
         recommender = recommender_for(variant.settings.model.name)
+        if split.dataset.log.has_content and variant.settings.model.name == "blend":
+            _ = split.features.content
         for feature in recommender.features_used(variant.settings):
             split.features.table(feature, recommender.counting(variant.settings, split.dataset.log.items.count))
 

@@ -7,10 +7,12 @@ from threading import Lock
 from sparkugc.config.schema import NaiveBayes, Settings
 from sparkugc.data.log import IndexedLog
 from sparkugc.engine.engine import Blocks
+from sparkugc.features.content import content
 from sparkugc.features.cooccurrence import cooccurrence
 from sparkugc.features.coverage import coverage
 from sparkugc.features.popularity import popularity
 from sparkugc.features.role_similarity import role_similarity
+from sparkugc.features.text_vectors import CACHE_KINDS, TextModel, text_vectors
 from sparkugc.features.trending import trending
 
 FEATURE_TABLES = ("popularity", "coverage", "role_similarity", "cooccurrence")
@@ -19,14 +21,17 @@ FEATURE_TABLES = ("popularity", "coverage", "role_similarity", "cooccurrence")
 class Features:
     """Any thread may ask for a feature. One that comes second waits for the first."""
 
-    def __init__(self, log: IndexedLog, settings: Settings) -> None:
+    def __init__(self, log: IndexedLog, settings: Settings, given: Blocks | None = None) -> None:
         self.log, self._settings = log, settings
+        # What is not worked out here: the figure `text_probe`, earlier runs' text vectors, and with a stored model
+        # its `half_life` and, where it `has_axes`, its `content_axes`.
+        self.given = given or Blocks()
         self._made: dict[tuple[str, object], Blocks] = {}
         self._locks: dict[tuple[str, object], Lock] = {}
 
     def on(self, log: IndexedLog) -> "Features":
         """For the same log on another engine, which holds whatever is not computed yet."""
-        other = Features(log, self._settings)
+        other = Features(log, self._settings, self.given)
         other._made |= self._made
         return other
 
@@ -44,7 +49,21 @@ class Features:
 
     @property
     def trending(self) -> Blocks:
-        return self._once("trending", trending, self.popularity)
+        return self._once("trending", partial(trending, half_life=self.given.figures.get("half_life")), self.popularity)
+
+    @property
+    def text_vectors(self) -> Blocks:
+        if not (model := self._settings.content.model):
+            return Blocks()
+        program = partial(text_vectors, TextModel(model, self._settings.train.device))
+        # Even a small log has texts enough for every core.
+        return self._once("embed", program, self.given.only(*CACHE_KINDS), alone=False)
+
+    @property
+    def content(self) -> Blocks:
+        program = partial(content, len(self.given.figures.get("text_probe") or ()))
+        axes = self.given.only("content_axes") if self.given.figures.get("has_axes") else Blocks()
+        return self._once("content", program, self.text_vectors, axes.with_figures(has_axes=bool(axes.sources)))
 
     def cooccurrence(self, settings: NaiveBayes) -> Blocks:
         inputs = self.popularity, self.coverage if settings.panel < 1 else Blocks()
@@ -60,9 +79,23 @@ class Features:
         figures = (figure for made in list(self._made.values()) for figure in made.figures.items())
         return {name: share for name, share in figures if name.endswith("_sample") and share < 1}
 
-    def _once(self, name: str, program: Callable[..., Blocks], *inputs: Blocks, variant: object = None) -> Blocks:
+    @property
+    def counts(self) -> dict[str, int]:
+        """Of the work done so far, for the run's record."""
+        return {"embedded_texts": made.figures["embedded_texts"]} if (made := self._made.get(("embed", None))) else {}
+
+    def _once(
+        self,
+        name: str,
+        program: Callable[..., Blocks],
+        *inputs: Blocks,
+        variant: object = None,
+        alone: bool | None = None,
+    ) -> Blocks:
         with self._locks.setdefault(key := (name, variant), Lock()):
             if key not in self._made:
                 others = sum(made == name for made, _ in list(self._made))
-                self._made[key] = self.log.compute(f"{name}_{others}" if others else name, program, *inputs)
+                self._made[key] = self.log.compute(
+                    f"{name}_{others}" if others else name, program, *inputs, alone=alone
+                )
         return self._made[key]

@@ -69,8 +69,11 @@ def published_rows(counted: Shared, partition: Partition) -> Iterator[Arrays]:
 
 
 def _describe_counted(partition: Partition) -> Iterator[Block]:
-    totals, items = partition["item_totals"], partition["items"]
-    counted = select_rows({name: totals[name] for name in ("item", "panel_consumers")}, totals["panel_consumers"] > 0)
+    consumers, items = (
+        partition.look_up("item_totals", "item", panel_consumers=0)["panel_consumers"],
+        partition["items"],
+    )
+    counted = select_rows({"item": partition.indices("item"), "panel_consumers": consumers}, consumers > 0)
     described = {"item_id": partition["item_ids"]["item_id"], "creator": items["creator"], "allowed": items["allowed"]}
     yield partition.block("items", counted | select_rows(described, counted["item"] - partition.first("item")))
 
@@ -114,7 +117,8 @@ def _add_up(share: float, partition: Partition) -> Iterator[Block]:
 
 
 def _count(limit: int | None, share: float, shared: Shared, partition: Partition) -> Iterator[Block]:
-    histories, items = (joined(of_kind(shared.blocks(), kind)) for kind in ("histories", "counted"))
+    blocks = shared.blocks()
+    histories, items = (joined(of_kind(blocks, kind)) for kind in ("histories", "counted"))
     # An item's rank settles ties in pruning: more consumers first, and then by id. It also packs the busy counters.
     ranked = np.argsort(-items["consumers"], kind="stable")
     rank = np.empty(len(ranked), np.int32)

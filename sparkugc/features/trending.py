@@ -19,13 +19,15 @@ TESTED_DAYS, LIST_LENGTH = 28, 20
 RECENT_DAYS, LONGEST_SILENCE = 14, 10_000
 
 
-def trending(log: IndexedLog, popularity: Blocks) -> Blocks:
+def trending(log: IndexedLog, popularity: Blocks, half_life: float | None = None) -> Blocks:
     """`fallback` has every item's score for a stranger, which without times is its `consumers`.
 
     An item's creation counts like a consumer, so that one without events has a place.
     """
-    inputs, half_life = (popularity.only("consumption"), log.only("items")), None
-    if log.has_times:
+    inputs = popularity.only("consumption"), log.only("items")
+    if not log.has_times:
+        half_life = None
+    elif not half_life:
         chosen = log.engine.keep("half_life", log.engine.run(_choose_half_life, 1, log.run(_daily_leaders, *inputs)))
         half_life = read_message(chosen.reports[0])
     return log.keep("scores", partial(_score, half_life), *inputs).with_figures(half_life=half_life)

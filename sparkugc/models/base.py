@@ -53,6 +53,16 @@ class Recommender(ABC):
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
         """With `for_scores`, it gives the exact score of every item that may be shown."""
 
+    def condense(self, fitted: Fitted, features: Features, settings: Settings) -> Blocks:
+        """For a model that can propose only some items: those as `kept`, and its tables on the pairs of the others.
+
+        The figures count the other `items`, those of them that are `shown`, and their `pairs`.
+        """
+        return Blocks()
+
+    def uses_content(self, fitted: Fitted) -> bool:
+        return False
+
     def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         """A model without vectors gives everyone the fallback."""
         log = features.log

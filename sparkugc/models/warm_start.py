@@ -31,7 +31,13 @@ def fingerprint(settings: Settings) -> dict[str, Any]:
         "train": settings.train.model_dump(exclude={"device", "partitions", "warm_start"}, exclude_none=True),
         "weights": names.weights,
         **names.model_dump(include={"sample_users"}, exclude_defaults=True),
+        **({"content": content} if (content := content_settings(settings)) else {}),
     }
+
+
+def content_settings(settings: Settings) -> dict[str, Any]:
+    columns = settings.input.items.content_columns if settings.input.items else {}
+    return columns | settings.content.model_dump(exclude_none=True)
 
 
 def lineage(log: IndexedLog, start: Figures | None, new_share: float) -> dict[str, Any]:

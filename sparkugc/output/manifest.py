@@ -35,6 +35,9 @@ class Manifest:
     withdrawn: frozenset[str] = frozenset()
     format: str = "parquet"
     database: str | None = None
+    # For each date whose lists are a refresh's: the list tables of its other runs, which the gates go by.
+    refreshed: dict[str, dict[str, Entry]] = field(default_factory=dict)
+    refreshes: tuple[str, ...] = ()  # the ids of those that still have files, the newest last
 
     @classmethod
     def read(cls, storage: Storage) -> Manifest | None:
@@ -44,13 +47,11 @@ class Manifest:
         try:
             stored = json.loads(text)
             require_known_format(stored, storage.url(FILE), FORMAT_VERSION)
-            dates = {
-                day: {table: Entry(run_date=day, **entry) for table, entry in tables.items()}
-                for day, tables in stored["dates"].items()
-            }
+            dates, refreshed = _parsed(stored["dates"]), _parsed(stored.get("refreshed", {}))
             current = Entry(stored["run_id"], stored["run_date"], stored["command"])
             withdrawn = frozenset(stored.get("withdrawn", ()))
-            return cls(current, dates, withdrawn, stored.get("format", "parquet"), stored.get("database"))
+            place = stored.get("format", "parquet"), stored.get("database")
+            return cls(current, dates, withdrawn, *place, refreshed, tuple(stored.get("refreshes", ())))
         except ValueError, KeyError, TypeError:
             raise InputError(
                 f"output.path: {storage.url(FILE)} is not sparkugc's, or is damaged. Choose another folder, "
@@ -67,10 +68,6 @@ class Manifest:
             names = storage.children(entry["path"])
             entry |= {"files": [f"{entry['path']}/{name}" for name in names if name.endswith(".parquet")]}
             entry |= describe(table)
-        dates = {
-            day: {table: {"run_id": entry.run_id, "command": entry.command} for table, entry in entries.items()}
-            for day, entries in sorted(self.dates.items())
-        }
         stored = {
             "format_version": FORMAT_VERSION,
             **asdict(self.current),
@@ -78,13 +75,28 @@ class Manifest:
             "database": self.database,
             "tables": latest,
             MODEL: model,
-            "dates": dates,
+            "dates": _described(self.dates),
             "withdrawn": sorted(self.withdrawn & {entry.run_id for entry in self.entries()}),
         }
+        if self.refreshes or self.refreshed:
+            refreshes = list(filter(set(storage.children("_runs")).__contains__, self.refreshes))
+            stored |= {"refreshed": _described(self.refreshed), "refreshes": refreshes}
         storage.write(FILE, json.dumps(stored, indent=1).encode())
 
     def entries(self) -> Iterable[Entry]:
-        return (entry for entries in self.dates.values() for entry in entries.values())
+        return (entry for entries in (*self.dates.values(), *self.refreshed.values()) for entry in entries.values())
+
+    def without_refreshes(self) -> Manifest:
+        """As if none had been published."""
+        dates = {
+            day: _without_lists(entries) | self.refreshed[day] if day in self.refreshed else entries
+            for day, entries in self.dates.items()
+        }
+        return replace(self, dates=dates, refreshed={})
+
+    def refresh_of(self, day: str) -> Entry | None:
+        """The one whose lists the date has."""
+        return self._good()[day].get("recommendations") if day in self.refreshed else None
 
     def after(self, run: Entry, tables: list[str]) -> Manifest:
         """With this run's tables in place of the date's earlier ones."""
@@ -95,12 +107,30 @@ class Manifest:
             # Readers notice new tables by the current run's id.
             current = next((same[table] for table in tables if earlier.get(table) == self.current), self.current)
             return replace(self, current=current or run, dates=self.dates | {run.run_date: earlier | same})
-        kept = _outlasting(earlier, tables)
-        dates = self.dates | {run.run_date: kept | dict.fromkeys(tables, run)}
+        day, entries = run.run_date, _outlasting(earlier, tables) | dict.fromkeys(tables, run)
+        current, refreshed, refreshes = (
+            max(run, self.current or run, key=_precedence),
+            dict(self.refreshed),
+            self.refreshes,
+        )
+        if run.command == "refresh":
+            refreshed[day], refreshes = refreshed.get(day, _lists(earlier)), (*refreshes, run.run_id)
+        elif "recommendations" in tables and run.command != "rollback" and self.refresh_of(day):
+            # Its lists are older than those being served, which stay until it has refreshed them.
+            refreshed[day], entries, current = (
+                _lists(entries),
+                _without_lists(entries) | _lists(earlier),
+                self.current or run,
+            )
+        elif "recommendations" in tables:
+            refreshed.pop(day, None)
+        after = replace(
+            self, current=current, dates=self.dates | {day: entries}, refreshed=refreshed, refreshes=refreshes
+        )
         if run.command == "rollback":
-            later = {e.run_id for e in self.entries() if e.run_date > run.run_date and e.command not in SIDE_COMMANDS}
-            return replace(self, current=run, dates=dates, withdrawn=self.withdrawn | later)
-        return replace(self, current=max(run, self.current or run, key=_precedence), dates=dates)
+            later = {e.run_id for e in self.entries() if e.run_date > day and e.command not in SIDE_COMMANDS}
+            return replace(after, current=run, withdrawn=self.withdrawn | later)
+        return after
 
     def withdrawing_after(self, last_date: str) -> Manifest:
         """Release 0.4.0 and before took any date, and a mistyped one would stay current until it came."""
@@ -133,6 +163,27 @@ class Manifest:
             day: {table: entry for table, entry in entries.items() if entry.run_id not in self.withdrawn}
             for day, entries in sorted(self.dates.items())
         }
+
+
+def _parsed(dates: dict[str, Any]) -> dict[str, dict[str, Entry]]:
+    return {
+        day: {table: Entry(run_date=day, **entry) for table, entry in tables.items()} for day, tables in dates.items()
+    }
+
+
+def _described(dates: dict[str, dict[str, Entry]]) -> dict[str, Any]:
+    return {
+        day: {table: {"run_id": entry.run_id, "command": entry.command} for table, entry in entries.items()}
+        for day, entries in sorted(dates.items())
+    }
+
+
+def _lists(entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {table: entry for table, entry in entries.items() if table in LIST_TABLES}
+
+
+def _without_lists(entries: dict[str, Entry]) -> dict[str, Entry]:
+    return {table: entry for table, entry in entries.items() if table not in LIST_TABLES}
 
 
 def _precedence(run: Entry) -> tuple[bool, str]:

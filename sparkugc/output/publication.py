@@ -7,16 +7,17 @@ had got as far as current.json, move the catalog's `latest_` after it.
 """
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict
 
 from pyspark.sql import DataFrame
-from pyspark.sql.types import StructField
+from pyspark.sql.types import DataType, StructField
 
 from sparkugc.config.secrets import redact
+from sparkugc.data.log import Axis
 from sparkugc.data.reading.faults import last_line
-from sparkugc.engine.spark import Table
+from sparkugc.engine.spark import Rows
 from sparkugc.errors import GateError, InputError
 from sparkugc.output.layout import JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
@@ -32,18 +33,25 @@ class Publication:
         self.output, self.storage, self.run, self.before = output, output.storage, run, before
         self.tables: list[str] = []
 
-    def add(self, table: str, rows: DataFrame | Table) -> None:
+    def add(self, table: str, rows: Rows) -> None:
         self.storage.write_table(rows, self.run.folder(table), run_id=self.run.run_id)
         self.tables.append(table)
 
-    def check_id_types(self, *ids: StructField) -> None:
+    def rewrite(self, table: str, rows: DataFrame) -> None:
+        """With rows that may be read from the table itself."""
+        folder, draft = self.run.folder(table), self.run.folder("_draft")
+        self.storage.write_table(rows, draft)
+        self.storage.delete(folder)
+        self.storage.rename(draft, folder)
+
+    def check_id_types(self, types: Mapping[Axis, DataType]) -> None:
         """A table whose dates differ in a column's type could no longer be read whole."""
         latest = self.before.latest()
         if self.before.dates.keys() <= {self.run.run_date}:
             return
-        for field in ids:
+        for field in (StructField(f"{axis}_id", kind) for axis, kind in types.items()):
             table = next((name for name in TABLES_WITH_ID[field.name] if name in latest), None)
-            published = table and self.storage.read_table(latest[table].folder(table)).schema[field.name]
+            published = table and self.storage.stored_table(latest[table].folder(table)).schema[field.name]
             if published and (then := published.dataType.simpleString()) != (now := field.dataType.simpleString()):
                 raise InputError(
                     f"{field.name} is {now} in the input, and {then} in the published tables. "

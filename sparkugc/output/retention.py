@@ -10,6 +10,8 @@ from sparkugc.output.runs import read_record, recorded_runs
 from sparkugc.output.table_writers import TableWriter
 from sparkugc.progress import log
 
+REFRESHES_KEPT = 2
+
 
 def remove_expired(output: Output, keep_days: int, just_published: Entry, replaced: Manifest) -> None:
     """Days count back from the current run's date. The tables and the model that are being served stay.
@@ -30,12 +32,15 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
     if not old:
         return
     expired = {run_id: day for run_id, day in old.items() if run_id in stored}
-    dates = {
-        day: kept
-        for day, entries in before.dates.items()
-        if (kept := {table: entry for table, entry in entries.items() if entry.run_id not in expired})
+
+    def unexpired(entries: dict[str, Entry]) -> dict[str, Entry]:
+        return {table: entry for table, entry in entries.items() if entry.run_id not in expired}
+
+    dates = {day: kept for day, entries in before.dates.items() if (kept := unexpired(entries))}
+    refreshed = {
+        day: unexpired(entries) for day, entries in before.refreshed.items() if "recommendations" in dates.get(day, {})
     }
-    after = replace(before, dates=dates)
+    after = replace(before, dates=dates, refreshed=refreshed)
     after.write(storage, table_writer.describe)
     for run_id, day in expired.items():
         own = set(TABLES).intersection(storage.children(f"_runs/{run_id}"))
@@ -54,6 +59,13 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
         storage.delete(f"_runs/{run_id}")
     if expired:
         log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)
+
+
+def remove_old_refreshes(output: Output) -> None:
+    """Those that are neither among the newest nor the last of their date. A reader may still be on the one before."""
+    manifest = output.manifest()
+    for run_id in set(manifest.refreshes[:-REFRESHES_KEPT]) - {entry.run_id for entry in manifest.entries()}:
+        output.storage.delete(f"_runs/{run_id}")
 
 
 def _was_misdated(table_writer: TableWriter, run_id: str, day: str) -> bool:

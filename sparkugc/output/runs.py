@@ -30,6 +30,7 @@ COUNTED = (
     "list_rows",
     "listed_items",
     "preferences",
+    "embedded_texts",
 )
 SCHEMA = pa.schema(
     {

@@ -9,8 +9,9 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -21,12 +22,15 @@ from sparkugc.data.reading.listing import escape_pattern
 from sparkugc.engine.jvm import hadoop_classes, hadoop_path, rename_over
 from sparkugc.engine.outages import is_disk_full, unavailable
 from sparkugc.engine.session import sql_settings
-from sparkugc.engine.spark import Table
+from sparkugc.engine.spark import Rows, StoredTable, Table, as_frame
 from sparkugc.errors import InputError, OutputBusyError
+from sparkugc.progress import log
 
 OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
 # A lease is renewed every tenth of this.
 LEASE_SECONDS = 30
+OF_A_REFRESH = "-refresh"
+WAITING = "Waiting for a refresh of %s to end."
 # A copy keeps each file's range of ids, by which a reader skips the others.
 FILE_BY_FILE = {"spark.sql.files.openCostInBytes": str(2**40), "spark.sql.files.maxPartitionBytes": str(2**30)}
 # Parquet works these out for every value. Readers look rows up by other columns.
@@ -57,11 +61,14 @@ class Storage(ABC):
         reader = self.spark.read.schema(schema) if schema else self.spark.read
         return reader.option("mergeSchema", all_dates).parquet(escape_pattern(self.url(name)))
 
+    def stored_table(self, name: str) -> StoredTable:
+        return StoredTable(partial(self.read_table, name), self.local_folder(name))
+
     def local_folder(self, name: str) -> Path | None:
         """For tasks to open by its path, where they can."""
         return None
 
-    def write_table(self, table: DataFrame | Table, name: str, **constants: str) -> None:
+    def write_table(self, table: Rows, name: str, **constants: str) -> None:
         """`constants` are further columns that have one value."""
         self.check_lock()
         if isinstance(table, Table) and (folder := self.local_folder(name)):
@@ -69,9 +76,7 @@ class Storage(ABC):
             table.write_to(folder, constants)
             (folder / "_SUCCESS").touch()
             return
-        frame = (table.frame if isinstance(table, Table) else table).withColumns(
-            {key: F.lit(text) for key, text in constants.items()}
-        )
+        frame = as_frame(table).withColumns({key: F.lit(text) for key, text in constants.items()})
         # Blocks and vectors are floats, which neither repeat nor compress.
         is_raw = any(isinstance(field.dataType, BinaryType | ArrayType) for field in frame.schema)
         # Some object stores still show a folder for a while after its last file has gone.
@@ -90,7 +95,9 @@ class Storage(ABC):
         return
 
     def busy(self) -> OutputBusyError:
-        return OutputBusyError(f"Another run is writing to {self.root}. Wait for it to end, or stop it.")
+        return OutputBusyError(
+            f"Another run is writing to {self.root}, such as the night's. Wait for it to end, or stop it."
+        )
 
     def lost(self) -> OutputBusyError:
         return OutputBusyError(f"This run has lost its lock on {self.root}, which another may hold now. It stops here.")
@@ -116,8 +123,11 @@ class Storage(ABC):
         """A file or a whole folder, if it is there."""
 
     @abstractmethod
-    def lock(self) -> AbstractContextManager[None]:
-        """Refuses at once if another run has the output. A killed run's lock does not last."""
+    def lock(self, is_refresh: bool = False) -> AbstractContextManager[None]:
+        """Refuses at once if another run has the output, except that any but a refresh waits for a refresh.
+
+        A killed run's lock does not last.
+        """
 
 
 def open_storage(spark: SparkSession, path: str) -> Storage:
@@ -187,19 +197,25 @@ class LocalStorage(Storage):
         shutil.copytree(self.folder / source, self.folder / target, copy_function=link)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, is_refresh: bool = False) -> Iterator[None]:
+        """A refresh also holds a second lock, which another run holds only while it takes the first."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            file = (self.folder / "_lock").open("a")
+            file, second = ((self.folder / name).open("a") for name in ("_lock", "_refresh_lock"))
         except OSError as error:
             if is_disk_full(error) or unavailable(error):
                 raise
             raise InputError(f"output.path: cannot write to {self.folder}: {error.strerror}.") from None
-        with file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise self.busy() from None
+        with second, file:
+            if not _took(second):
+                if is_refresh:
+                    raise self.busy()
+                log.info(WAITING, self.root)
+                fcntl.flock(second, fcntl.LOCK_EX)
+            if not _took(file):
+                raise self.busy()
+            if not is_refresh:
+                second.close()
             self._locked = os.fstat(file.fileno())
             try:
                 yield
@@ -259,9 +275,9 @@ class HadoopStorage(Storage):
         self._files.delete(self._path(name), True)
 
     @contextmanager
-    def lock(self) -> Iterator[None]:
+    def lock(self, is_refresh: bool = False) -> Iterator[None]:
         """Each run writes a lease of its own and then looks for others, so two never both pass."""
-        lease = f"_leases/{uuid.uuid4().hex}"
+        lease = f"_leases/{uuid.uuid4().hex}{OF_A_REFRESH * is_refresh}"
         finished = threading.Event()
 
         def renew() -> None:
@@ -295,7 +311,7 @@ class HadoopStorage(Storage):
 
     def _outlast_other_leases(self, own: str) -> None:
         """A live run shows itself within seconds by renewing its lease. A killed one's is left to expire."""
-        first_seen: dict[str, float] = {}
+        first_seen, has_said = dict[str, float](), False
         while True:
             # The store's own clock, so that two machines need not agree on the time.
             renewed = {
@@ -303,8 +319,12 @@ class HadoopStorage(Storage):
                 for status in self._files.listStatus(self._path("_leases"))
             }
             now = renewed.pop(own, None)
-            if now is None or any(first_seen.setdefault(other, last) != last for other, last in renewed.items()):
+            alive = [other for other, last in renewed.items() if first_seen.setdefault(other, last) != last]
+            if now is None or any(own.endswith(OF_A_REFRESH) or not other.endswith(OF_A_REFRESH) for other in alive):
                 raise self.busy()
+            if alive and not has_said:
+                log.info(WAITING, self.root)
+                has_said = True
             if all(now - last >= LEASE_SECONDS for last in renewed.values()):
                 break
             time.sleep(LEASE_SECONDS / 30)
@@ -313,6 +333,14 @@ class HadoopStorage(Storage):
 
     def _path(self, name: str) -> Any:
         return self._hadoop.fs.Path(self.url(name))
+
+
+def _took(file: TextIO) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _draft_name(name: str) -> str:

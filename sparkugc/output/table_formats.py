@@ -105,6 +105,12 @@ class Delta(TableFormat):
         return {"snapshot": self.spark.sql(f"DESCRIBE HISTORY {self.names.name(table)} LIMIT 1").collect()[0].version}
 
     def purge(self, table: str) -> None:
+        self._vacuum(table, QUERY_HOURS)
+
+    def drop_history(self, table: str) -> None:
+        self._vacuum(table, 0)
+
+    def _vacuum(self, table: str, hours: int) -> None:
         if not self.names.exists(table):
             return
         settings = {
@@ -113,7 +119,7 @@ class Delta(TableFormat):
             "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(task_slots(self.spark)),
         }
         with sql_settings(self.spark, settings):
-            self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN {QUERY_HOURS} HOURS")
+            self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN {hours} HOURS")
 
     def _by_path(self) -> Catalog:
         return DeltaPaths(self.storage)
@@ -159,6 +165,11 @@ class Iceberg(TableFormat):
             ]
             if made:
                 found.expireSnapshots().expireOlderThan(max(made)).commit()
+
+    def drop_history(self, table: str) -> None:
+        for name in filter(self.names.exists, (table, f"latest_{table}")):
+            found = iceberg_table(self.spark, self.names.name(name))
+            found.expireSnapshots().expireOlderThan(int(1000 * time.time())).commit()
 
     def _by_path(self) -> Catalog:
         """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""

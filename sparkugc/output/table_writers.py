@@ -49,6 +49,10 @@ class TableWriter(ABC):
         """Free the files that only the table's history holds, once no query can still be reading them."""
         return
 
+    def drop_history(self, table: str) -> None:
+        """The same for all but its present state, however recent."""
+        return
+
 
 class Folders(TableWriter):
     """Parquet, as OUTPUT/T/run_date=D. A catalog's partitions point at the runs' own files, which never change."""

@@ -17,7 +17,7 @@ from sparkugc.progress import log
 def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
     """The input is read and parsed once, and each date starts warm from the one before."""
     spark, settings, last = last_night.spark, last_night.settings, last_night.day
-    manifest = output.manifest() if (output := existing_output(spark, settings)) else Manifest()
+    manifest = output.manifest().without_refreshes() if (output := existing_output(spark, settings)) else Manifest()
     inputs = read_inputs(spark, settings, {})
     if not inputs.events_have_times:
         raise InputError("backfill needs times, and the log has none. Set input.interactions.time.")
@@ -33,7 +33,7 @@ def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
         return
     refusals = []
     with closing(Frames(spark, settings.broadcast_rows)) as frames:
-        inputs = held_inputs(frames, inputs, settings, last)
+        inputs = held_inputs(frames, inputs, settings)
         for day in wanted:
             try:
                 pipeline.run(replace(last_night, day=day, inputs=inputs))

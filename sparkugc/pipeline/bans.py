@@ -12,16 +12,18 @@ from pyspark.sql.types import StringType
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.reading.faults import explained
-from sparkugc.data.reading.inputs import read_bans, reading_settings
+from sparkugc.data.reading.inputs import BANS, Inputs, read_bans, reading_settings
+from sparkugc.data.reading.sources import files_of
 from sparkugc.data.rules import Rules, keep_rules
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.session import sql_settings
 from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.output import Output
-from sparkugc.output.publication import publishing
+from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
+from sparkugc.progress import log
 
 USER_COLUMNS, ITEM_COLUMNS = ("user_id", "creator_id"), ("item_id", "given_item_id", "similar_item_id")
 EXCLUSIONS = ("excluded_users", "excluded_items")
@@ -45,16 +47,13 @@ def current_bans(frames: Frames, settings: Settings, tables: Iterable[DataFrame]
     return replace(rules, tables=rules.tables | derived, sizes=rules.sizes | sizes)
 
 
-def without_banned(frame: DataFrame, table: str, rules: Rules) -> DataFrame:
-    is_list, given = table in LIST_TABLES, frame
-    for rule, column in _exclusions(frame, rules, ITEM_COLUMNS):
-        frame = rules.without(rule, frame, column)
-    if not is_list:
+def without_banned(frame: DataFrame, table: str, rules: Rules, others: DataFrame | None = None) -> DataFrame:
+    """A list also loses the rows that match one of the `others`."""
+    given, frame = frame, _allowed_rows(frame, table in LIST_TABLES, rules)
+    if table not in LIST_TABLES:
         return frame
-    for column in set(ITEM_COLUMNS).intersection(frame.columns):
-        frame = rules.within("listed_items", rules.without("blocked_items", frame, column), column)
-    if set(USER_COLUMNS) <= set(frame.columns):
-        frame = rules.without("blocked_creators", frame)
+    if others is not None:
+        frame = frame.join(others, others.columns, "left_anti").select(*given.columns)
     is_changed = frame is not given
     # A reason may name an item that is banned by now. Lists of release 0.4.0 and before may lack the column.
     if table == "recommendations" and (is_changed or "because_item_id" not in frame.columns):
@@ -65,6 +64,29 @@ def without_banned(frame: DataFrame, table: str, rules: Rules) -> DataFrame:
     keys = LIST_TABLES[table].keys
     ranked = frame.withColumn("rank", F.row_number().over(Window.partitionBy(*keys or ["run_id"]).orderBy("rank")))
     return ranked.orderBy(*keys, "rank")
+
+
+def apply_new_bans(publication: Publication, settings: Settings, read: Inputs) -> bool:
+    """Take out of a run's lists what has been banned since it `read` its input. Gives whether there was any."""
+    storage, changed = publication.storage, False
+    sources = {name: source for name in BANS if (source := getattr(settings.input, name))}
+    listed = {name: files_of(storage.spark, source, f"input.{name}") for name, source in sources.items()}
+    if all(files and files.stamps == read.files.get(name) for name, files in listed.items()):
+        return False
+    lists = {
+        name: storage.read_table(publication.run.folder(name)) for name in publication.tables if name in LIST_TABLES
+    }
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        rules = current_bans(frames, settings, lists.values())
+        for table, frame in lists.items():
+            named = [frame]
+            if settings.recommend.explain and table == "recommendations":
+                named.append(frame.select(F.col("because_item_id").alias("item_id")).dropna())
+            if any(_allowed_rows(each, True, rules).count() < each.count() for each in named):
+                log.info("Taking out of %s what has been banned since the run began.", table)
+                publication.rewrite(table, without_banned(frame, table, rules))
+                changed = True
+    return changed
 
 
 def remove_excluded(output: Output, settings: Settings, just_published: Entry, force: bool) -> None:
@@ -98,6 +120,16 @@ def remove_excluded(output: Output, settings: Settings, just_published: Entry, f
                 if "recommendations" in tables:
                     # A broken export of bans could empty the lists.
                     gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
+
+
+def _allowed_rows(frame: DataFrame, is_list: bool, rules: Rules) -> DataFrame:
+    for rule, column in _exclusions(frame, rules, ITEM_COLUMNS):
+        frame = rules.without(rule, frame, column)
+    for column in set(ITEM_COLUMNS).intersection(frame.columns) if is_list else ():
+        frame = rules.within("listed_items", rules.without("blocked_items", frame, column), column)
+    if is_list and set(USER_COLUMNS) <= set(frame.columns):
+        frame = rules.without("blocked_creators", frame)
+    return frame
 
 
 def _holds_excluded(frame: DataFrame, rules: Rules) -> bool:

@@ -19,6 +19,7 @@ from sparkugc.engine.session import task_slots
 from sparkugc.engine.spark import SparkEngine
 from sparkugc.engine.tasks import Batches
 from sparkugc.errors import InputError
+from sparkugc.features.text_vectors import PROBE, TextModel
 from sparkugc.models.factors.equations import factor_model_of
 
 LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
@@ -38,6 +39,16 @@ def start_workers(spark: SparkSession) -> None:
 def check_device(spark: SparkSession, settings: Settings) -> None:
     if settings.train.device == "cuda" and factor_model_of(settings.model.name) and not all(_ask(spark, has_gpu, 1)):
         raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
+
+
+def probe_text_model(spark: SparkSession, settings: Settings) -> list[int] | None:
+    """The text model's vector of a fixed sentence, from a task, which thereby shows that it can load the model."""
+    if not (name := settings.content.model):
+        return None
+    (answer,) = _ask(spark, partial(_probe, TextModel(name, settings.train.device)), 1)
+    if "error" in answer:
+        raise InputError(f"content.model: a task cannot load {name!r}. {answer['error']}")
+    return answer["vector"]
 
 
 def executors_environment(spark: SparkSession) -> dict[str, str]:
@@ -67,6 +78,18 @@ def _ask(spark: SparkSession, question: Callable[[], Any], tasks: int) -> list[A
 def _answer(question: Callable[[], Any], task: int, batches: Batches) -> Iterator[Block]:
     for _ in batches:
         yield message("answer", question(), task)
+
+
+def _probe(model: TextModel) -> dict[str, Any]:
+    try:
+        return {"vector": model.embed([PROBE])[0].tolist()}
+    except ModuleNotFoundError as error:
+        return {"error": f"{error}. Install the extra `text` on every executor: pip install 'sparkugc[text]'."}
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0][:300]
+        return {
+            "error": f"{cause}\nName a sentence-transformers model on the hub, or a folder that every executor has."
+        }
 
 
 def _describe_environment() -> dict[str, str]:

@@ -5,16 +5,14 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from datetime import UTC, date, timedelta
+from datetime import date, timedelta
 from functools import cached_property, partial
 from hashlib import sha256
 from importlib.metadata import version
 
 from pyspark.sql import DataFrame, SparkSession
-from pyspark.sql.types import StructField
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import start_of
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.engine.outages import is_disk_full
 from sparkugc.engine.session import again_if_lost
@@ -23,7 +21,6 @@ from sparkugc.engine.stores import finish_deleting
 from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.cache import FEATURE_TABLES
 from sparkugc.models.registry import recommender_for
-from sparkugc.models.warm_start import fingerprint
 from sparkugc.output.layout import JOURNAL, TABLES
 from sparkugc.output.manifest import MODEL, SIDE_COMMANDS, Entry, Manifest
 from sparkugc.output.model_store import load_model, store_model
@@ -34,8 +31,10 @@ from sparkugc.output.runs import RunRecord, new_run, read_record, sample_share
 from sparkugc.output.workspace import Workspace
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.api import Community
-from sparkugc.pipeline.bans import remove_excluded
+from sparkugc.pipeline.bans import apply_new_bans, remove_excluded
 from sparkugc.pipeline.executors import check_device
+from sparkugc.pipeline.refresh import Refresh, publish_refresh, refreshed_at
+from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors, stored_text_vectors
 from sparkugc.progress import log
 
 # Not every night has validation figures.
@@ -82,11 +81,12 @@ def recommend(night: Night) -> None:
         stored = load_model(this.publication.storage, this.origin)
         log.info("Using the %s model of %s, from run %s.", stored.name, this.origin.run_date, this.origin.run_id)
         this.record.model, this.record.starting_model = stored.name, this.origin.run_id
-        this.community.use_model(stored)
+        this.community.use_model(stored, added_text_vectors(this.publication.storage, this.publication.before))
         this.publish_lists()
+        store_added_text_vectors(this.publication, this.community)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Run:
     night: Night
     community: Community
@@ -95,6 +95,7 @@ class Run:
     # Features are computed and tables written one after another, beside the other stages, which often leave slots free.
     writer: ThreadPoolExecutor
     writes: list[Future[None]] = field(default_factory=list)
+    has_lost_rows: bool = False  # to bans that came while it ran
 
     @cached_property
     def origin(self) -> Entry | None:
@@ -104,7 +105,9 @@ class Run:
 
     def good_runs(self, table: str, count: int) -> list[gates.Record]:
         """The records of the last runs of earlier dates that have this table, the newest first."""
-        runs = self.publication.before.history(table, (self.night.day - timedelta(days=1)).isoformat())
+        runs = self.publication.before.without_refreshes().history(
+            table, (self.night.day - timedelta(days=1)).isoformat()
+        )
         return [read_record(self.publication.output.table_writer, run) for run in runs[:count]]
 
     def last_good(self, table: str) -> gates.Record:
@@ -113,7 +116,11 @@ class Run:
     def check_input(self) -> None:
         settings, dataset, publication = self.night.settings, self.community.dataset, self.publication
         product = MODEL if publication.run.command == "train" else "recommendations"
-        before, table_writer, day = publication.before, publication.output.table_writer, publication.run.run_date
+        before, table_writer, day = (
+            publication.before.without_refreshes(),
+            publication.output.table_writer,
+            publication.run.run_date,
+        )
         # Until a command has a run of its own kind behind it, it is held against the other kind.
         tables = (product, MODEL, "recommendations")
         newest, current = (
@@ -132,6 +139,8 @@ class Run:
         record.model = settings.model.name
         if self.origin and settings.train.warm_start:
             community.start_from(load_model(self.publication.storage, self.origin))
+        if community.text_probe:
+            community.use_text_vectors(stored_text_vectors(self.publication.storage, self.publication.before))
         used = recommender_for(settings.model.name).features_used(settings)
         for feature in used:
             self._in_turn(partial(self._add, feature))
@@ -143,10 +152,12 @@ class Run:
         self.publish(table for table in model.tables if table in TABLES and table not in used)
         published = [table for table in model.tables if table in TABLES]
         self.publish(["unusual_accounts"] if community.dataset.unusual_accounts else [])
-        others = {table: community.rows(table) for table in model.tables if table not in published}
-        figures = {**model.figures, "settings": fingerprint(settings)}
-        storing = partial(store_model, self.publication, model.name, others, figures, published)
-        self._in_turn(community.progress.stage("write model")(storing))
+
+        @community.progress.stage("write model")
+        def store() -> None:
+            store_model(self.publication, community.stored_model(published), published)
+
+        self._in_turn(store)
 
     def publish_lists(self) -> None:
         community, settings, publication = self.community, self.night.settings, self.publication
@@ -154,6 +165,7 @@ class Run:
         self.finish_writing()
         if community.dataset.log.has_times:
             self.record.chosen["half_life_days"] = community.features.trending.figures["half_life"]
+        self.has_lost_rows = apply_new_bans(publication, settings, community.inputs)
         last, top_n = self.last_good("recommendations"), settings.recommend.top_n
         faults = gates.check_written_lists(publication, self.record, last, settings.gates, top_n)
         gates.enforce(faults, self.night.force)
@@ -211,9 +223,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
             stack.enter_context(storage.lock())
         with publishing(output, entry, record) as publication:
             this = Run(night, community, publication, record, ThreadPoolExecutor(1))
-            publication.check_id_types(
-                *(StructField(f"{axis}_id", kind) for axis, kind in community.dataset.id_types.items())
-            )
+            publication.check_id_types(community.dataset.id_types)
             workspace = Workspace(storage, entry.run_id, _work_key(this))
             record.resumed = workspace.is_resumed
             try:
@@ -226,12 +236,16 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     this.writer.shutdown(cancel_futures=True)
                     finish_deleting()
                     record.approximations = community.approximations
+                    record.counts |= community.features.counts
             except Exception as error:
                 # The same run would fail the same way, or the disk needs the room.
                 if isinstance(error, InputError | TrainingError) or is_disk_full(error):
                     workspace.clear()
                 raise
         workspace.clear()
+        served_at = refreshed_at(output, publication.before, entry.run_date)
+        if "recommendations" in publication.tables and (served_at or this.has_lost_rows):
+            publish_refresh(output, Refresh(spark, settings, served_at or community.cut, night.force))
         remove_excluded(output, settings, entry, night.force)
         if settings.output.keep_days and command not in SIDE_COMMANDS:
             remove_expired(output, settings.output.keep_days, entry, publication.before)
@@ -239,14 +253,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
 
 def read_community(night: Night, record: RunRecord) -> Community:
     community = Community(inputs=night.inputs, settings=night.settings, date=night.day, spark=night.spark)
-    dataset = community.dataset
-    log.info(
-        "%s: %s.", night.day, ", ".join(f"{dataset.counts[name]:,} {name}" for name in ("users", "items", "pairs"))
-    )
-    if dataset.log.has_times:
-        record.events_before = start_of(night.day, night.settings.timezone)
-        record.last_event_at = record.events_before.astimezone(UTC) - timedelta(days=dataset.last_event_age)
-    record.counts, record.dropped, record.stage_seconds = dataset.counts, dataset.dropped, community.progress.seconds
+    community.enter_in(record)
     return community
 
 

@@ -1,14 +1,18 @@
 """`rollback`: an earlier run's tables again, less whatever is blocked or excluded now."""
 
 from contextlib import closing
+from dataclasses import replace
 from datetime import date
 from itertools import islice
 
 from pyspark.sql import SparkSession
 
 from sparkugc.config.schema import Settings
+from sparkugc.data.condensed import with_excluded
 from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.data.rules import hashes_of
 from sparkugc.engine.frames import Frames
+from sparkugc.engine.spark import as_frame
 from sparkugc.errors import InputError
 from sparkugc.output.layout import TABLES
 from sparkugc.output.manifest import MODEL, Entry
@@ -51,8 +55,12 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
             gates.enforce(gates.check_written_lists(publication, record, restored, settings.gates), force)
             if MODEL in stored:
                 model = load_model(storage, target)
-                tables = {name: without_banned(table, name, rules) for name, table in model.tables.items()}
-                store_model(publication, model.name, tables, model.figures)
+                tables = {
+                    name: without_banned(as_frame(rows).drop("run_id"), name, rules)
+                    for name, rows in model.tables.items()
+                }
+                hashes = hashes_of(rules.tables.get("excluded_users") if model.log else None)
+                store_model(publication, replace(model, tables=with_excluded(spark, tables, hashes)))
         remove_excluded(output, settings, entry, force)
 
 

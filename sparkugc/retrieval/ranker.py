@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
+import numpy as np
 import pyarrow as pa
 
 from sparkugc.data.log import IndexedLog, Partition
-from sparkugc.engine.blocks import Arrays
+from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks
+from sparkugc.retrieval.copies import copy_lists, with_served_lists
 from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_users
 
 
@@ -30,6 +33,8 @@ class Ranker:
     user_blocks: Blocks = field(default_factory=Blocks)
     # What was estimated in place of computing it, for the run's record.
     approximations: Mapping[str, float] = field(default_factory=dict)
+    # Whether some user may have too few eligible items among those that the model proposes from.
+    may_run_short: bool = False
 
     def inputs(self, log: IndexedLog) -> Blocks:
         return log.only(*AUDIENCE_KINDS) + self.user_blocks
@@ -37,9 +42,12 @@ class Ranker:
 
 def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
     """user_id, rank, item_id, creator_id, score, source, and if asked for, because_item_id."""
-    catalogue, sources = ranking.load_catalogue(), pa.array(["fallback", *ranking.sources])
-    for audience in ranking.batches(order.top_n, Audience.of(partition), partition):
-        listed = rank_users(ranking.scorer, order, audience, catalogue)
+    catalogue, everyone, names = ranking.load_catalogue(), Audience.of(partition), ["fallback", *ranking.sources]
+    if order.active_days:
+        everyone = with_served_lists(everyone, partition, order.active_days, catalogue, names)
+    sources = pa.array(names)
+    for audience in ranking.batches(order.top_n, everyone, partition):
+        listed = _listed(ranking.scorer, order, audience, catalogue)
         rows = listed | {
             "user_id": audience.users["user_id"].take(listed["row"]),
             "source": sources.take(listed["source"]),
@@ -47,3 +55,15 @@ def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[
         if order.explain:
             rows["because_item_id"] = ids_of(listed["because_item"], catalogue, ["item_id"])["item_id"]
         yield rows | ids_of(listed["item"], catalogue, ["item_id", "creator_id"])
+
+
+def _listed(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+    if "served" not in audience.rows:
+        return rank_users(scorer, order, audience, catalogue)
+    is_copied, pieces = audience.rows["served"].lengths > 0, []
+    for chosen, make in ((~is_copied, partial(rank_users, scorer)), (is_copied, copy_lists)):
+        if len(rows := np.flatnonzero(chosen)):
+            listed = make(order, audience.take(rows), catalogue)
+            pieces.append(Block(0, "", 0, listed | {"row": rows[listed["row"]]}))
+    listed = joined(pieces)
+    return select_rows(listed, np.argsort(listed["row"], kind="stable"))

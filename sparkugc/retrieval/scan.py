@@ -153,6 +153,7 @@ class Order:
     top_n: int
     cap: int = 0  # of one creator's items in a list. 0: none.
     explain: bool = False
+    active_days: float | None = None  # a user who has been idle for longer keeps the list that is being served
 
 
 def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
@@ -165,7 +166,7 @@ def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Cata
     starts = row_starts(listed["row"], len(audience))
     listed["source"] *= scorer.sources(starts, listed["item"])
     if order.explain:
-        reasons = scorer.reasons(_citable(audience, catalogue), starts, listed, catalogue)
+        reasons = scorer.reasons(citable(audience, catalogue), starts, listed, catalogue)
         listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
     return listed
 
@@ -204,10 +205,14 @@ def ids_of(items: Array, catalogue: Catalogue, names: Sequence[str]) -> Arrays:
     return {name: take(pa.concat_arrays([piece[name] for piece in pieces]), place) for name in names}
 
 
-def _citable(audience: Audience, catalogue: Catalogue) -> Audience:
-    history, blocked = audience.history, audience.rows["blocked"]
-    allowed = np.zeros(history.starts[-1], bool)
+def citable(audience: Audience, catalogue: Catalogue) -> Audience:
+    """With only those consumed items and works that a reason may name."""
+    history, works, blocked = audience.history, audience.rows["works"], audience.rows["blocked"]
+    items = np.append(history.columns["item"], works.columns["item"])
+    allowed = np.zeros(len(items), bool)
     for block in catalogue:
-        allowed |= np.append(block.items["allowed"], False)[find(block.items["item"], history.columns["item"])]
+        allowed |= np.append(block.items["allowed"], False)[find(block.items["item"], items)]
+    consumed, made = np.split(allowed, [history.starts[-1]])
     keys = (each.rows.astype(np.int64) * 2**32 + each.columns["creator"] for each in (blocked, history))
-    return audience.with_rows(history=history.where(allowed & (history.columns["events"] > 0) & (find(*keys) < 0)))
+    history = history.where(consumed & (history.columns["events"] > 0) & (find(*keys) < 0))
+    return audience.with_rows(history=history, works=works.where(made))

@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from commands import command, current, lists_on, run_on
-from logs import planted
+from commands import command, current, latest, lists_on, run_on
+from logs import forum, planted
 from processes import ENVIRONMENT, QUICK_JVM, ROOT, finish, running
 
 BRIEF = f"""
@@ -153,3 +153,49 @@ def test_the_job_runs_as_a_user_who_can_write_neither_to_the_package_nor_to_home
     finish([*as_nobody, sys.executable, "-m", "sparkugc", "run", conf], tmp_path / "log", env=environment, cwd=work)
     assert whole_run(work / "out")
     assert not list(package.rglob("__pycache__"))
+
+
+@pytest.fixture
+def timed_site(spark, tmp_path):
+    conf = forum(users=60, days=8).write(tmp_path, "[recommend]\ntop_n = 5\n[train]\nepochs = 2")
+    assert command("run", conf, date="2023-12-30") == 0
+    return conf, tmp_path / "out"
+
+
+def test_a_refresh_that_is_killed_at_each_of_its_changes_leaves_whole_lists(timed_site, tmp_path):
+    conf, out = timed_site
+
+    def driver(step):
+        asked = ["refresh", conf, "--at", "2023-12-30T12:00", "--set", f"spark.driver.extraJavaOptions={QUICK_JVM}"]
+        return [sys.executable, Path(__file__).with_name("dying_driver.py"), step, 0, *asked]
+
+    def served():
+        tables = [latest(out, name) for name in ("recommendations", "fallback")]
+        assert {run for table in tables for run in table.run_id} == {current(out)["run_id"]}
+        assert list(map(len, tables)) == [300, 5]
+        return current(out)["run_id"]
+
+    for hour in (10, 11):
+        assert command("refresh", conf, "--at", f"2023-12-30T{hour}:00") == 0
+    changes = [line for line in finish(driver(-1), tmp_path / "log").splitlines() if line.startswith("change:")]
+    lists, commit = lists_on(out, "2023-12-30"), changes.index("change: current.json")
+    for step in range(len(changes)):
+        old = served()
+        with running(driver(step), tmp_path / "log") as process:
+            assert process.wait() == -9
+        assert (served() != old) == (step > commit)
+        assert command("refresh", conf, "--at", "2023-12-30T12:00") == 0
+        pd.testing.assert_frame_equal(lists_on(out, "2023-12-30"), lists, check_exact=True)
+        assert len(list((out / "_runs").iterdir())) == 3
+
+
+def test_48_refreshes_leave_only_their_records_behind(timed_site):
+    conf, out = timed_site
+    sizes = []
+    for at in pd.date_range("2023-12-30", periods=48, freq="h"):
+        assert command("refresh", conf, "--at", at.isoformat()) == 0
+        files = (file for file in out.rglob("*") if file.is_file() and not file.is_relative_to(out / "runs"))
+        sizes.append(sum({file.stat().st_ino: file.stat().st_size for file in files}.values()))
+    assert len(list((out / "_runs").iterdir())) == 4
+    assert max(sizes[2:24]) < 1.01 * sizes[2]
+    assert max(sizes[26:]) < 1.01 * sizes[26] < 1.1 * sizes[2]

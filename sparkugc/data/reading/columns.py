@@ -149,6 +149,19 @@ def epoch_micros(frame: DataFrame, column: Column, time_format: str | None, sett
     )
 
 
+def may_be_since(frame: DataFrame, column: Column, time_format: str | None, since: int) -> Column:
+    """True of every time from `since` on, in a form by which Spark can skip files and row groups. Text has none."""
+    kind, moment = type_of(frame, column), F.timestamp_micros(F.lit(since))
+    if isinstance(kind, TIME_TYPES):
+        # When the clocks go back, a time without a zone stands for two.
+        return column.isNull() | (column >= (moment - F.expr("INTERVAL 2 HOURS")).cast(kind))
+    if time_format or not isinstance(kind, T.NumericType):
+        return F.lit(True)
+    ends = SECONDS_BELOW, MILLISECONDS_BELOW, MICROSECONDS_BELOW, 2**63 - 1
+    ranges = (column.between(since // 10**6 * 1000**unit, end) for unit, end in enumerate(ends))
+    return reduce(or_, ranges, column.isNull())
+
+
 def _refuse_doubtful_nanoseconds(frame: DataFrame, column: Column, setting: str) -> None:
     """In a table or a query, Parquet's nanosecond times are bare numbers, with no word of whether they had a zone."""
     zone = frame.sparkSession.conf.get("spark.sql.session.timeZone")

@@ -1,15 +1,18 @@
 """The input tables under fixed column names, with ids of one type."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial, reduce
 from typing import NamedTuple
 
+from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, IntegralType, LongType, NullType, StringType
 
 from sparkugc.config.schema import Interactions, Items, Settings, Source
+from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.columns import (
     FILE,
     MISSING_SYMBOLS,
@@ -17,11 +20,14 @@ from sparkugc.data.reading.columns import (
     UNTYPED,
     epoch_micros,
     id_column,
+    may_be_since,
     require_column,
     time_source,
 )
+from sparkugc.data.reading.content_columns import content_columns
 from sparkugc.data.reading.faults import MALFORMED, explained, refusing
-from sparkugc.data.reading.sources import open_source
+from sparkugc.data.reading.listing import Files
+from sparkugc.data.reading.sources import files_of, open_source
 from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError
 
@@ -31,6 +37,9 @@ RULE_COLUMNS = {
     "excluded_users": ["user_id"],
     "target_users": ["user_id"],
 }
+# The sources that can forbid what a list holds.
+BANS = ("items", "blocked_items", "blocked_creators", "excluded_users")
+IDS = ("user_id", "item_id")
 # What is read besides the ids: each column's setting, and its name without one.
 OTHER_COLUMNS: dict[str, dict[str, str | None]] = {
     "interactions": {"time": "timestamp", "kind": None},
@@ -42,17 +51,35 @@ NEVER_A_NAME = ("NULL",)
 
 
 @dataclass(frozen=True)
+class Carried:
+    """A condensed log, which stands for the events before its cut."""
+
+    events: DataFrame
+    cut: int
+    since: int  # the source's events are read from this time on...
+    finished_files: Collection[str]  # ...and not at all from the files with these stamps
+    mean_weight: float
+    dropped_items: DataFrame | None
+    # Where it has dropped items: those of them that the input names again, and the rows of the whole items table.
+    revived: DataFrame | None = None
+    item_rows: int | None = None
+
+
+@dataclass(frozen=True)
 class Inputs:
     """Times are microseconds since 1970. `bad_time` holds the text of one that could not be read, and
     `bad_row` that of a row that could not be taken apart."""
 
     events: DataFrame  # user_id, item_id, time, bad_time, bad_row, file, kind, weight (null: the kind has none)
-    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row, file
+    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row, file, and its content columns
     preferences: DataFrame | None  # user_id, smoothing
     rules: Mapping[str, DataFrame]  # those of RULE_COLUMNS that are set, with ids in the log's types
     events_have_times: bool
     items_have_times: bool
     is_untyped: bool = False  # the log or the items come from CSV
+    # For each source that is plain files, their stamps by path.
+    files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    carried: Carried | None = None
 
 
 class Bans(NamedTuple):
@@ -78,23 +105,34 @@ def reading_settings(settings: Settings) -> dict[str, str]:
     }
 
 
-def read_inputs(spark: SparkSession, settings: Settings, given: Mapping[str, DataFrame]) -> Inputs:
+def read_inputs(
+    spark: SparkSession, settings: Settings, given: Mapping[str, DataFrame], carried: Carried | None = None
+) -> Inputs:
     """`given` holds the frames that a caller passes in place of sources."""
     with sql_settings(spark, reading_settings(settings)):
         frames = {name: [frame] for name, frame in given.items()}
-        for name, source in settings.input:
-            if source and name not in frames:
-                frames[name] = _open(spark, source, name)
-        events, events_have_times = _joined(frames["interactions"], partial(_events, settings.input.interactions))
+        sources = {name: source for name, source in settings.input if source and name not in given}
+        listed = {name: files_of(spark, source, f"input.{name}") for name, source in sources.items()}
+        if carried and (unfinished := _unfinished(spark, settings, listed.get("interactions"), carried)):
+            frames["interactions"] = unfinished
+        frames |= {name: _open(spark, sources[name], name, listed[name]) for name in sources if name not in frames}
+        read = partial(_events, settings.input.interactions, since=carried.since if carried else None)
+        events, events_have_times = _joined(frames["interactions"], read)
+        if carried:
+            types = {
+                key: _shared_type(*(each.schema[key].dataType for each in (events, carried.events))) for key in IDS
+            }
+            events = events.withColumns({key: F.col(key).cast(kind) for key, kind in types.items()})
         items, items_have_times = None, False
         if "items" in frames:
             items, items_have_times = _joined(frames["items"], partial(_items, settings.input.items or Items()))
             events, items = _with_shared_id_types(events, items)
         preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
         rules = read_rules(frames, events.schema["user_id"].dataType, events.schema["item_id"].dataType)
-    fields = (field for name in ("interactions", "items") for frame in frames.get(name, ()) for field in frame.schema)
-    is_untyped = any(field.metadata.get(UNTYPED) for field in fields)
-    return Inputs(events, items, preferences, rules, events_have_times, items_have_times, is_untyped)
+    columns = (each for name in ("interactions", "items") for frame in frames.get(name, ()) for each in frame.schema)
+    is_untyped = any(column.metadata.get(UNTYPED) for column in columns)
+    stamps = {name: files.stamps for name, files in listed.items() if files}
+    return Inputs(events, items, preferences, rules, events_have_times, items_have_times, is_untyped, stamps, carried)
 
 
 def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: DataType) -> dict[str, DataFrame]:
@@ -116,20 +154,42 @@ def read_bans(spark: SparkSession, settings: Settings, user: DataType, item: Dat
     """With ids of the types that the published tables have."""
     sources = {name: source for name, source in settings.input if source}
     frames = {
-        name: _open(spark, sources[name], name) for name in sources.keys() & RULE_COLUMNS.keys() - {"target_users"}
+        name: _open(spark, sources[name], name, files_of(spark, sources[name], f"input.{name}"))
+        for name in BANS
+        if name in sources
     }
     if not settings.input.items:
         return Bans(read_rules(frames, user, item), None)
-    items, _ = _joined(_open(spark, settings.input.items, "items"), partial(_items, settings.input.items))
+    items, _ = _joined(frames["items"], partial(_items, settings.input.items))
     items = items.where("bad_row IS NULL").select(_as_type("item_id", item), _as_type("creator_id", user))
     return Bans(read_rules(frames, user, item), items.dropna(subset="item_id"))
 
 
-def _open(spark: SparkSession, source: Source, name: str) -> list[DataFrame]:
+def _unfinished(spark: SparkSession, settings: Settings, files: Files | None, carried: Carried) -> list[DataFrame]:
+    """The log's files that may hold an event which the condensed log lacks. None, if all must be opened."""
+    if not files:
+        return []
+    names, paths = (
+        settings.input.interactions,
+        [p for p in files.paths if files.stamps[p] not in carried.finished_files],
+    )
+    if not paths:
+        columns = filter(None, (names.user, names.item, names.time or "timestamp", names.kind))
+        return [spark.range(0, 0, 1, 1).withColumns({name: F.lit(None) for name in columns})]
+    # A few files by themselves may lack a column, as one without rows can. All together show what is really wrong.
+    with suppress(InputError):
+        frames = _open(spark, names, "interactions", files.only(paths))
+        return frames if _joined(frames, partial(_events, names))[1] else []
+    return []
+
+
+def _open(spark: SparkSession, source: Source, name: str, files: Files | None) -> list[DataFrame]:
     named = source.model_dump(include={"item", "user", "creator"}).values()
     keys, usual = list(named) or RULE_COLUMNS.get(name, ["user_id"]), OTHER_COLUMNS.get(name, {})
     others = [column for key, default in usual.items() if (column := getattr(source, key, None) or default)]
-    return open_source(spark, source, f"input.{name}", keys, others)
+    if isinstance(source, Items):
+        others += [*filter(None, (source.category, source.tags, source.embedding)), *source.text]
+    return open_source(spark, source, files, f"input.{name}", keys, others)
 
 
 def _joined(frames: list[DataFrame], read: Callable[[DataFrame], tuple[DataFrame, bool]]) -> tuple[DataFrame, bool]:
@@ -184,7 +244,7 @@ def _as_type(column: str, kind: DataType) -> Column:
 
 
 @explained("input.interactions")
-def _events(names: Interactions, frame: DataFrame) -> tuple[DataFrame, bool]:
+def _events(names: Interactions, frame: DataFrame, since: int | None = None) -> tuple[DataFrame, bool]:
     setting = "input.interactions"
     user = id_column(frame, names.user, f"{setting}.user", NEVER_A_NAME)
     item = id_column(frame, names.item, f"{setting}.item", MISSING_WORDS)
@@ -192,12 +252,23 @@ def _events(names: Interactions, frame: DataFrame) -> tuple[DataFrame, bool]:
         raise InputError(f"{setting}.user and {setting}.item both name column {names.user!r}.")
     time = time_source(frame, names.time, "timestamp", f"{setting}.time", [names.user, names.item])
     times = _times(frame, time, names.time_format, f"{setting}.time")
+    if since is not None and time is not None:
+        is_recent = may_be_since(frame, time, names.time_format, since) & F.coalesce(times[0] >= since, F.lit(True))
+        frame = (_without_old_files(frame, since) if names.table else frame).where(is_recent)
     kind, weight = F.lit(None).cast("string"), F.lit(1.0)
     if names.kind:
         kind = F.trim(require_column(frame, names.kind, f"{setting}.kind").cast("string"))
         weight = F.coalesce(*(F.when(kind == name, float(value)) for name, value in names.weights.items()))
     ids = user.alias("user_id"), item.alias("item_id")
     return frame.select(*ids, *times, *_origin(frame), kind.alias("kind"), weight.alias("weight")), time is not None
+
+
+def _without_old_files(frame: DataFrame, since: int) -> DataFrame:
+    """Of a catalog's table. Spark's own Parquet files have no statistics of their times, by which to skip them."""
+    with suppress(AnalysisException):
+        written = frame.metadataColumn("_metadata")["file_modification_time"]
+        return frame.where(written >= F.timestamp_micros(F.lit(since - MICROS_A_DAY)))
+    return frame
 
 
 @explained("input.items")
@@ -207,7 +278,8 @@ def _items(names: Items, frame: DataFrame) -> tuple[DataFrame, bool]:
     creator = id_column(frame, names.creator, f"{setting}.creator", NEVER_A_NAME)
     time = time_source(frame, names.created_at, "created_at", f"{setting}.created_at", [names.item, names.creator])
     times = _times(frame, time, names.time_format, f"{setting}.created_at")
-    return frame.select(item.alias("item_id"), creator.alias("creator_id"), *times, *_origin(frame)), time is not None
+    ids = item.alias("item_id"), creator.alias("creator_id")
+    return frame.select(*ids, *times, *_origin(frame), *content_columns(names, frame)), time is not None
 
 
 def _times(frame: DataFrame, source: Column | None, time_format: str | None, setting: str) -> list[Column]:

@@ -4,9 +4,10 @@ Spark's own listing passes over a plain subfolder without a word, and takes the 
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from hashlib import sha256
 from typing import Any
 from urllib.parse import unquote
 
@@ -47,6 +48,8 @@ class Files:
     spark: SparkSession
     paths: Sequence[str]
     partitions: Sequence[str] = ()  # the names in folders such as day=2024-03-01
+    # For each path, a text that changes whenever the file does.
+    stamps: Mapping[str, str] = field(default_factory=dict)
 
     def only(self, paths: Iterable[str]) -> Files:
         return replace(self, paths=list(paths))
@@ -107,7 +110,7 @@ def list_files(spark: SparkSession, pattern: str, options: dict[str, Any], setti
         for path, status in _by_path(file_system.globStatus(place) or ())
         if not any(map(WORK_FOLDER.fullmatch, set(path.split("/")) - named))
     ]
-    matched, paths, partitions = {path for path, _, _ in level}, set[str](), set[str]()
+    matched, paths, partitions = {path for path, _, _ in level}, dict[str, str](), set[str]()
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
         # A partition is no table's own folder, and there may be thousands.
         above = {folder for path in matched for folder in _folders_above(path)}
@@ -119,12 +122,14 @@ def list_files(spark: SparkSession, pattern: str, options: dict[str, Any], setti
                 if status.isDirectory():
                     if path in matched or not WORK_FOLDER.fullmatch(name):
                         folders[path] = root
-                elif not HIDDEN_FILE.fullmatch(name) and status.getLen() and is_wanted.accept(status.getPath()):
-                    paths.add(path)
+                elif (
+                    not HIDDEN_FILE.fullmatch(name) and (size := status.getLen()) and is_wanted.accept(status.getPath())
+                ):
+                    paths[path] = sha256(f"{path} {size} {status.getModificationTime()}".encode()).hexdigest()[:16]
                     partitions.update(re.findall(r"/([^/=]+)=[^/]*(?=/)", path.removeprefix(root)))
             listed = zip(pool.map(children, folders), folders.values(), strict=True)
             level = [(*child, root) for found, root in listed for child in found]
-    return Files(spark, sorted(paths), sorted(partitions))
+    return Files(spark, sorted(paths), sorted(partitions), paths)
 
 
 def _by_path(statuses: Iterable[Any]) -> list[tuple[str, Any]]:

@@ -3,12 +3,13 @@
 import re
 from collections import defaultdict
 from pathlib import PurePosixPath
+from typing import Any
 
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.config.schema import Source
 from sparkugc.data.reading.faults import explained
-from sparkugc.data.reading.listing import list_files, path_of
+from sparkugc.data.reading.listing import Files, list_files, path_of
 from sparkugc.data.reading.parquet_files import read_parquet
 from sparkugc.data.reading.text_files import read_csv, read_json
 from sparkugc.errors import InputError
@@ -24,8 +25,16 @@ UNREAD_EXTENSIONS = (".xlsx", ".xls", ".ods", ".zip")
 FILES_IN_SQL = re.compile(r"\b(?:parquet|orc|csv|json|text)\s*\.\s*`([^`]*/[^`]*)`", re.I)
 
 
+def files_of(spark: SparkSession, source: Source, setting: str) -> Files | None:
+    """None for a source that is more than its files."""
+    if not source.path or source.format in ("delta", "iceberg"):
+        return None
+    with explained(f"{setting}.path"):
+        return list_files(spark, source.path, _options(source), setting)
+
+
 def open_source(
-    spark: SparkSession, source: Source, setting: str, keys: list[str], others: list[str]
+    spark: SparkSession, source: Source, files: Files | None, setting: str, keys: list[str], others: list[str]
 ) -> list[DataFrame]:
     """One frame for each form that its files have. `keys` are its columns of ids, and `others` the rest in use."""
     origin = "query" if source.query else "table" if source.table else "path"
@@ -37,9 +46,9 @@ def open_source(
             return [spark.sql(f"SELECT * FROM (\n{source.query.strip().rstrip(';')}\n)")]
         if source.table:
             return [spark.read.options(**source.options).table(source.table)]
-        if source.format in ("delta", "iceberg"):
-            return [spark.read.format(source.format).options(**source.options).load(source.path)]
-        return _read_files(spark, source, setting, keys, others)
+        if files is None:
+            return [spark.read.format(str(source.format)).options(**source.options).load(source.path)]
+        return _read_files(files, source, setting, keys, others)
 
 
 def _refuse_partly_read(spark: SparkSession, path: str, setting: str) -> None:
@@ -52,11 +61,8 @@ def _refuse_partly_read(spark: SparkSession, path: str, setting: str) -> None:
         )
 
 
-def _read_files(
-    spark: SparkSession, source: Source, setting: str, keys: list[str], others: list[str]
-) -> list[DataFrame]:
-    path, options = str(source.path), {name.lower(): value for name, value in source.options.items()}
-    files = list_files(spark, path, options, setting)
+def _read_files(files: Files, source: Source, setting: str, keys: list[str], others: list[str]) -> list[DataFrame]:
+    spark, path, options = files.spark, str(source.path), _options(source)
     if not files.paths:
         spark.read.text(path)  # Says so if the path does not exist.
         raise InputError(f"{setting} is empty: {path} holds no data, not even a header. Check its path.")
@@ -77,6 +83,10 @@ def _read_files(
             case _:
                 frames.append(files.only(paths).load(spark.read.options(**options), "orc"))
     return frames
+
+
+def _options(source: Source) -> dict[str, Any]:
+    return {name.lower(): value for name, value in source.options.items()}
 
 
 def _format_of(path: str, setting: str) -> str | None:

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sparkugc.engine.blocks import NO_CREATOR, Array
+from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.heaps import EMPTY, LAST_INDEX
 from sparkugc.engine.sparse import Ragged, find, row_starts
-from sparkugc.models.blend.signals import ITEM_SIGNALS, SOURCES
+from sparkugc.models.blend.interests import Interests
+from sparkugc.models.blend.signals import CONTENT_SOURCES, ITEM_SIGNALS, SOURCES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
+from sparkugc.retrieval.content import offer_by_terms
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.lists import Lists, items_and_scores, of_length, offer, offer_ranking, score_key
 from sparkugc.retrieval.scan import Audience, ItemBlock
@@ -23,9 +25,13 @@ PROPOSED = {
     "creator": (30, 30),
     "trending": (120, 10),
     "trending_alike": (160, 0),
+    "terms": (20, 50),
+    "content_vector": (30, 50),
 }
 # What a cosine of 1 between a user's and an item's embedding is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
+# The same for content. Without times, popularity says far less of an item, and content may outweigh any.
+CONTENT_WEIGHT = (10, 50)
 NOT_PROPOSED = 255
 
 
@@ -52,18 +58,25 @@ class Sources:
     factors: FactorScorer
     naive_bayes: NaiveBayesScorer
     has_times: bool
+    has_content: bool = False
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return SOURCES + CONTENT_SOURCES * self.has_content
 
     def sizes(self, top_n: int = 0) -> list[int]:
         """One source that scores every item proposes enough to fill a list by itself."""
         sizes = {name: counts[not self.has_times] for name, counts in PROPOSED.items()}
         filling = "trending" if self.has_times else "abcprec"
         sizes[filling] = max(sizes[filling], top_n)
-        return [sizes[name] for name in SOURCES]
+        return [sizes[name] for name in self.names]
 
-    def propose(self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock) -> Candidates:
+    def propose(
+        self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock, interests: Interests | None
+    ) -> Candidates:
         """From the block's items, under the rules of the lists."""
         sizes, rows, items = self.sizes(lists.heaps.shape[1]), audience.personal, block.items
-        heaps = dict(zip(SOURCES, (of_length(lists, size) for size in sizes), strict=True))
+        heaps = dict(zip(self.names, (of_length(lists, size) for size in sizes), strict=True))
         if len(items["item"]) and len(rows):
             self.factors.offer(heaps["abcprec"], audience, block)
             self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
@@ -76,6 +89,8 @@ class Sources:
                 )
                 queries = LIKENESS_WEIGHT * unit_length(audience.users["embedding"])
                 self.factors.offer(heaps["trending_alike"], audience.with_users(vector=queries), alike)
+            if interests:
+                self._offer_by_content(heaps, audience, items, interests)
 
         keys = [np.sort(heap.heaps, axis=1)[:, ::-1] for heap in heaps.values()]
         best, counted = (
@@ -91,13 +106,28 @@ class Sources:
         )
         return Candidates(*merged, best[:, 0])
 
+    def _offer_by_content(
+        self, heaps: dict[str, Lists], audience: Audience, items: Arrays, interests: Interests
+    ) -> None:
+        weight, documents = CONTENT_WEIGHT[not self.has_times], interests.documents
+        queries = weight * interests.term_queries
+        offer_by_terms(heaps["terms"], audience.personal, queries, documents, items, items["log_trend"])
+        vectors, queries = documents.vector[items["item"]], weight * interests.vector_queries
+        block = ItemBlock(items | {"vector": vectors, "bias": items["log_trend"]}, {}).only(vectors.any(axis=1))
+        if len(block.items["item"]):
+            askers = audience.with_users(vector=queries, scored=queries.any(axis=1))
+            self.factors.offer(heaps["content_vector"], askers, block)
 
-def followed(pairs: Ragged) -> Ties:
-    """How many of each creator's items each user has consumed."""
+
+def followed(pairs: Ragged, older: Ragged | None = None) -> Ties:
+    """How many of each creator's items each user has consumed. `older` has further `items` by `creator`."""
     counted = pairs.columns["creator"] != NO_CREATOR
-    ties, counts = np.unique(
-        pairs.rows[counted].astype(np.int64) << 32 | pairs.columns["creator"][counted], return_counts=True
-    )
+    keys = pairs.rows[counted].astype(np.int64) << 32 | pairs.columns["creator"][counted]
+    if older is not None and older.starts[-1]:
+        keys = np.append(
+            keys, np.repeat(older.rows.astype(np.int64) << 32 | older.columns["creator"], older.columns["items"])
+        )
+    ties, counts = np.unique(keys, return_counts=True)
     return Ties(row_starts(ties >> 32, len(pairs.starts) - 1), ties.astype(np.int32), counts.astype(np.int32))
 
 

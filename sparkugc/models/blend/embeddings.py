@@ -36,10 +36,10 @@ class Graph(NamedTuple):
     outside: Array  # each user's weight on other items
 
     @classmethod
-    def of(cls, pairs: Ragged, works: Ragged, size: int) -> "Graph":
+    def of(cls, pairs: Ragged, works: Ragged, size: int, users: Arrays) -> "Graph":
         """The edges have their item's `place` in a pool of this size, or -1."""
         shape = len(pairs.starts) - 1, size
-        weights, outside = csr_array(shape, dtype=np.float32), np.zeros(shape[0], np.float32)
+        weights, outside = csr_array(shape, dtype=np.float32), users["older_weight"] + users["older_works"]
         for edges in (pairs, works):
             inside = edges.where(edges.columns["place"] >= 0)
             weights += csr_array((inside.columns["weight"], inside.columns["place"], inside.starts), shape)

@@ -12,7 +12,7 @@ from sparkugc.engine.sparse import Ragged, find
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.proposals import Proposals, is_eligible, load_pool, with_user_model
 from sparkugc.models.blend.replay import Snapshot
-from sparkugc.models.blend.signals import SIGNALS
+from sparkugc.models.blend.signals import authorship, signal_names
 from sparkugc.retrieval.scan import Audience, Order
 
 
@@ -34,7 +34,7 @@ def draw_examples(
             history=history.where((history.columns["age"] > snapshot.now) | (history.columns["events"] == 0))
         )
         proposals = Proposals.made(sources, Order(1), audience, pool, partition.log, snapshot.now)
-        signals = np.empty((len(proposals.candidates.places), len(SIGNALS)), np.float16)
+        signals = np.empty((len(proposals.candidates.places), len(signal_names(sources.has_content))), np.float16)
         for entries, described in proposals.signals():
             signals[entries] = described
 
@@ -44,6 +44,7 @@ def draw_examples(
         candidates = candidates.with_columns(label=np.append(labels.columns["weight"], np.float32(0))[found])
         lists = {
             "fraction": audience.users["fraction"],
+            "authorship": authorship(proposals.audience.users["signals"]),
             "has_candidates": candidates.lengths > 0,
             "relevant": labels.total(
                 np.append(eligible, False)[find(pool.items["item"], labels.columns["item"])]

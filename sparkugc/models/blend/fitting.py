@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from sparkugc.engine.blocks import Array, Block, joined, message
 from sparkugc.engine.discounts import discount, ideal_dcg
-from sparkugc.models.blend.reranker import HIDDEN_UNITS, Reranker, untrained
-from sparkugc.models.blend.signals import SIGNALS
+from sparkugc.models.blend.reranker import AUTHOR_WEIGHT, HIDDEN_UNITS, Reranker
 from sparkugc.models.factors.optimizers import Adam
 
 CUTOFF = 10
@@ -57,15 +56,18 @@ class Examples:
             yield self.label[first:last], reranker.score(self.signals[first:last].astype(np.float32))
 
 
-def fit_reranker(start: Reranker | None, has_times: bool, seed: int, blocks: list[Block]) -> Iterator[Block]:
+def fit_reranker(start: Reranker, is_warm: bool, has_times: bool, seed: int, blocks: list[Block]) -> Iterator[Block]:
     """Tells the driver the reranker, and how it and its components did on lists that it had not learned from."""
     given, validation = joined(blocks), dict[str, float]()
-    examples = Examples(np.append(0, np.cumsum(given["length"])), given["signals"], given["label"], given["relevant"])
+    signals = given["signals"].copy() if start.has_content else given["signals"]
+    if start.has_content:
+        signals[:, -1] = 0
+    examples = Examples(np.append(0, np.cumsum(given["length"])), signals, given["label"], given["relevant"])
     usable, has_label = given["has_candidates"] & (given["relevant"] > 0), given["length"] > 0
     # By user, since one user's lists are alike. Last night's reranker has seen none of them.
-    held = usable & ((given["fraction"] * 1000 % 1 < VALIDATED_SHARE) | (start is not None))
-    learner = Learner(examples, start or untrained(has_times), np.random.default_rng(seed))
-    if start:
+    held = usable & ((given["fraction"] * 1000 % 1 < VALIDATED_SHARE) | is_warm)
+    learner = Learner(examples, start, np.random.default_rng(seed))
+    if is_warm:
         validated, reranker = start, learner.fine_tuned(np.flatnonzero(has_label))
     else:
         validated, reranker = learner.trained(np.flatnonzero(has_label & ~held), np.flatnonzero(has_label & held))
@@ -73,6 +75,10 @@ def fit_reranker(start: Reranker | None, has_times: bool, seed: int, blocks: lis
         validation, better = _validate(examples, validated, np.flatnonzero(held), given["eligible"], has_times)
         if better:
             reranker, validation = better, validation | {"blend_replaced": 1}
+    if start.has_content:
+        # Users who only post give few examples or none. The usual weights stand in for those, and fade as they come.
+        behind = PRIOR_LISTS * AUTHOR_WEIGHT / start.linear[-1] + given["authorship"][has_label].sum()
+        reranker = reranker.with_author_weight(PRIOR_LISTS * AUTHOR_WEIGHT / behind)
     yield message("reranker", [reranker.to_json(), validation])
 
 
@@ -82,7 +88,8 @@ def _validate(
     """The figures, and a component model that is clearly better than the blend."""
     ranks = {"abcprec": "abcprec", "naive_bayes": "naive_bayes", "trending" if has_times else "popularity": "trending"}
     components = {
-        name: Reranker.weighing({f"{source}_rank": 1, "abcprec_score": 1e-3}) for name, source in ranks.items()
+        name: Reranker.weighing({f"{source}_rank": 1, "abcprec_score": 1e-3}, reranker.has_content)
+        for name, source in ranks.items()
     }
     found = {name: examples.ndcg(each, lists) for name, each in ({"blend": reranker} | components).items()}
     relevant, eligible = examples.relevant[lists], np.maximum(eligible[lists], examples.relevant[lists])
@@ -153,7 +160,8 @@ class Learner:
         return Reranker.of(sample.mean(axis=0), spread, reranker.linear * spread, *reranker[3:])
 
     def _with_hidden(self, reranker: Reranker) -> Reranker:
-        hidden, bias = np.split(self.rng.uniform(-1, 1, (len(SIGNALS) + 1, HIDDEN_UNITS)) / len(SIGNALS) ** 0.5, [-1])
+        signals = len(reranker.linear)
+        hidden, bias = np.split(self.rng.uniform(-1, 1, (signals + 1, HIDDEN_UNITS)) / signals**0.5, [-1])
         return Reranker.of(*reranker[:3], hidden, bias[0], np.zeros(HIDDEN_UNITS))
 
     def _descend(

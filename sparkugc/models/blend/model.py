@@ -27,7 +27,17 @@ from sparkugc.models.base import Fitted, Recommender
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.examples import draw_examples
 from sparkugc.models.blend.fitting import fit_reranker
-from sparkugc.models.blend.pool import COMPONENT_TABLES, SHARED_KINDS, USER_KINDS, PoolPlan, build_pool, pool_size
+from sparkugc.models.blend.older_history import OLDER_TABLES, older_history
+from sparkugc.models.blend.pool import (
+    COMPONENT_TABLES,
+    SHARED_KINDS,
+    USER_KINDS,
+    PoolPlan,
+    build_pool,
+    pool_members,
+    pool_size,
+)
+from sparkugc.models.blend.pool_content import outside_content
 from sparkugc.models.blend.replay import Snapshot, recent_days, with_random_last_day
 from sparkugc.models.blend.reranker import Reranker, untrained
 from sparkugc.models.blend.scorer import BlendCatalogue, BlendScorer
@@ -75,7 +85,7 @@ class BlendRecommender(Recommender):
         share = min(max(PAIRS_LEARNED / log.pair_count, LEAST_SHARE_LEARNED), 1) if log.has_times else 1
         plan = make_plan(log, Abcprec(settings.model.dimensions), settings, share)
         of_users = features.coverage + features.role_similarity
-        inputs = features.popularity.only("consumption") + features.trending + of_users, starting_blocks(start)
+        inputs = _of_items(features, log.has_content) + of_users, starting_blocks(start)
         found = log.compute(
             "train", Fitting(settings, counting, plan, share), *inputs, alone=log.partitions == plan.partitions == 1
         )
@@ -87,12 +97,18 @@ class BlendRecommender(Recommender):
         )
 
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
-        log, plan = features.log, PoolPlan(settings, fitted.figures, (features.log.idle_days,))
-        inputs = fitted.blocks.only(*COMPONENT_TABLES), features.popularity.only("consumption") + features.trending
+        log, reranker = features.log, Reranker.from_json(fitted.figures["network"])
+        plan = PoolPlan(
+            settings,
+            fitted.figures,
+            (log.idle_days,),
+            has_content=reranker.has_content,
+            has_older_history="older_history" in fitted.tables,
+        )
+        inputs = fitted.blocks.only(*COMPONENT_TABLES, *OLDER_TABLES), _of_items(features, reranker.has_content)
         pool, others = log.compute("pool", partial(build_pool, plan), *inputs), SharedCatalogue(Shared())
-        if pool.figures["shown"] < log.shown_count and (
-            for_scores or pool.figures["fewest_eligible"] < settings.recommend.top_n
-        ):
+        may_run_short = pool.figures["fewest_eligible"] < settings.recommend.top_n
+        if pool.figures["shown"] < log.shown_count and (for_scores or may_run_short):
             groups = group_count(log, 0, False)
             others = share_catalogue(
                 log,
@@ -101,15 +117,24 @@ class BlendRecommender(Recommender):
                 groups,
             )
         catalogue = BlendCatalogue(log.engine.share(pool.only(*SHARED_KINDS)), others)
-        scorer = BlendScorer(
-            log.detached(), _sources(log, settings, fitted.figures), Reranker.from_json(fitted.figures["network"])
-        )
+        scorer = BlendScorer(log.detached(), _sources(log, settings, fitted.figures, reranker.has_content), reranker)
         last = "trending" if log.has_times else "popularity"
-        ranking = Ranking(scorer, ["abcprec", "naive_bayes", "creator", last, last], catalogue.load)
-        share = pool.figures["shown"] / max(log.shown_count, 1)
-        return Ranker(
-            ranking, pool.only(*USER_KINDS), {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}
+        ranking = Ranking(
+            scorer, ["abcprec", "naive_bayes", "creator", last, last, "content", "content"], catalogue.load
         )
+        share = pool.figures["shown"] / max(log.shown_count, 1)
+        approximations = {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}
+        return Ranker(ranking, (pool + fitted.blocks).only(*USER_KINDS), approximations, may_run_short)
+
+    def condense(self, fitted: Fitted, features: Features, settings: Settings) -> Blocks:
+        log, has_content = features.log, self.uses_content(fitted)
+        if log.items.count <= pool_size(log):
+            return Blocks()
+        program = partial(_condense, PoolPlan(settings, fitted.figures, (log.idle_days,), has_content=has_content))
+        return log.compute("condense", program, features.popularity + _of_items(features, has_content))
+
+    def uses_content(self, fitted: Fitted) -> bool:
+        return Reranker.from_json(fitted.figures["network"]).has_content
 
     def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         return FactorRecommender("abcprec").creator_ranker(fitted, features, settings)
@@ -138,11 +163,11 @@ class Fitting:
             factors = with_lineage(
                 self._train("factors", self.plan, TrainingSet(), log, features), self.plan, log, None
             )
-            return factors.with_figures(network=untrained(log.has_times).to_json(), settling_days=0)
+            return factors.with_figures(network=untrained(log.has_times, log.has_content).to_json(), settling_days=0)
 
         now, aged_features = snapshots[0].now, features
         if not log.has_times:
-            aged_features = features.only("fallback", "coverage", "role_similarity") + aged.compute(
+            aged_features = features.only("fallback", "content", "coverage", "role_similarity") + aged.compute(
                 "aged_popularity", popularity
             )
         earlier, counts = log.engine.together(
@@ -210,25 +235,23 @@ class Fitting:
         counter = neighbour_counter(self.counting, log, components)
         components = components.only("user_state", "item_state", "item_totals", "counted")
         components += features.only("coverage", "role_similarity")
-        sources, examples, labels, in_pool = _sources(log, self.settings, figures), Blocks(), 0, 0
+        sources, examples, labels, in_pool = _sources(log, self.settings, figures, log.has_content), Blocks(), 0, 0
         # Each snapshot may bring items of its own, and every item has a row for each snapshot.
         at_once = max(SNAPSHOT_ITEMS // log.items.count, isqrt(SNAPSHOT_ITEMS // pool_size(log)), 1)
         for number, batch in enumerate(batched(snapshots, at_once, strict=False)):
             inner = log.scope(str(number))
-            plan = PoolPlan(self.settings, figures, tuple(each.now for each in batch), counter)
+            plan = PoolPlan(self.settings, figures, tuple(each.now for each in batch), counter, log.has_content)
             pool = build_pool(plan, inner, components, features)
             step = partial(
                 draw_examples, sources, batch, self.settings.seed, inner.engine.share(pool.only(*SHARED_KINDS))
             )
             examples += inner.keep("examples", step, log.only("pairs", "hidden", "works"), pool.only(*USER_KINDS))
             labels, in_pool = labels + pool.figures["labels"], in_pool + pool.figures["labels_in_pool"]
-        start = Reranker.from_json(figures["network"]) if "network" in figures else None
-        fitted = log.engine.keep(
-            "fit", log.engine.run(partial(_fit_reranker, start, log.has_times, self.settings.seed), 1, examples)
-        )
-        network, validation = (
-            read_message(fitted.reports[0]) if fitted.reports else ((start or untrained(log.has_times)).to_json(), {})
-        )
+        is_warm = "network" in figures
+        start = Reranker.from_json(figures["network"]) if is_warm else untrained(log.has_times, log.has_content)
+        fit = partial(_fit_reranker, start, is_warm, log.has_times, self.settings.seed)
+        fitted = log.engine.keep("fit", log.engine.run(fit, 1, examples))
+        network, validation = read_message(fitted.reports[0]) if fitted.reports else (start.to_json(), {})
         return Blocks(
             figures={
                 "network": network,
@@ -238,10 +261,10 @@ class Fitting:
 
 
 def _fit_reranker(
-    start: Reranker | None, has_times: bool, seed: int, partition: int, inbox: list[Block]
+    start: Reranker, is_warm: bool, has_times: bool, seed: int, partition: int, inbox: list[Block]
 ) -> Iterator[Block]:
     """It is sent by name, so that only a task imports torch."""
-    return fit_reranker(start, has_times, seed, inbox)
+    return fit_reranker(start, is_warm, has_times, seed, inbox)
 
 
 def _with_reranker(factors: Blocks, learned: Mapping[str, Any], cold_item_days: float) -> Blocks:
@@ -250,9 +273,24 @@ def _with_reranker(factors: Blocks, learned: Mapping[str, Any], cold_item_days: 
     return factors.with_figures(network=learned["network"], settling_days=cold_item_days, history=history)
 
 
-def _sources(log: IndexedLog, settings: Settings, figures: Mapping[str, Any]) -> Sources:
+def _condense(plan: PoolPlan, log: IndexedLog, features: Blocks) -> Blocks:
+    members = pool_members(plan, log, features)
+    kept = log.engine.share(members)
+    found = members + older_history(log, kept, features)
+    if plan.has_content:
+        found += log.engine.keep("outside", outside_content(plan.moments[0], kept, log, features))
+    whole = {"items": log.items.count, "shown": log.shown_count, "pairs": log.pair_count}
+    return found.with_figures(**{name: count - members.totals("kept")[name] for name, count in whole.items()})
+
+
+def _of_items(features: Features, with_content: bool) -> Blocks:
+    content = features.content.only("content") if with_content else Blocks()
+    return features.popularity.only("consumption") + features.trending + content
+
+
+def _sources(log: IndexedLog, settings: Settings, figures: Mapping[str, Any], has_content: bool) -> Sources:
     counts = NaiveBayesScorer(settings.naive_bayes.smoothing, settings.naive_bayes.count_repeats)
-    return Sources(FactorScorer(int(figures["width"]), settings.train.device), counts, log.has_times)
+    return Sources(FactorScorer(int(figures["width"]), settings.train.device), counts, log.has_times, has_content)
 
 
 def _outside_pool(partition: Partition) -> Arrays:

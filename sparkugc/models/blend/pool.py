@@ -18,12 +18,15 @@ from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import find
 from sparkugc.features.trending import USUAL_HALF_LIFE
-from sparkugc.models.blend.signals import ItemCounts, add_creator_signals
+from sparkugc.models.blend.older_history import older_columns
+from sparkugc.models.blend.pool_content import describe_content, outside_content
+from sparkugc.models.blend.signals import ITEM_SIGNALS, ItemCounts, add_creator_signals
 from sparkugc.models.blend.sums import describe_creators, item_embeddings, mean_embeddings
 from sparkugc.models.factors.equations import Abcprec
 from sparkugc.models.factors.state_layout import parameters
 from sparkugc.models.naive_bayes.model import Estimates, priors
 from sparkugc.models.naive_bayes.scorer import neighbour_rows
+from sparkugc.models.warm_start import days_since
 from sparkugc.retrieval.catalogue import item_rows
 
 # With times few items are alive. Without, even one with a few consumers may suit a user who knows its creator.
@@ -32,7 +35,10 @@ POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = 2**16, 2**18
 COMPONENT_TABLES = ("user_state", "item_state", "cooccurrence", "item_totals", "coverage", "role_similarity")
 # The columns that have one value for each moment.
 BY_MOMENT = ("member", "exists", "log_trend", "signals", "embedding")
-SHARED_KINDS, USER_KINDS = ("pool", "neighbours", "least_squares"), ("user_model", "fans")
+SHARED_KINDS, USER_KINDS = (
+    ("pool", "neighbours", "least_squares", "pool_content"),
+    ("user_model", "fans", "outside_content", "older_ties"),
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class PoolPlan:
     moments: tuple[float, ...]  # in days before the cut, the earliest first
     # For a replay, to which no rule applies: the step that counts the neighbours of its items.
     count_neighbours: LogStep | None = None
+    has_content: bool = False
+    has_older_history: bool = False  # the log is a condensed one, and the components have what it lacks
 
     @property
     def is_replay(self) -> bool:
@@ -56,30 +64,59 @@ def pool_size(log: IndexedLog) -> int:
 
 
 def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Blocks) -> Blocks:
-    """Blocks of SHARED_KINDS and USER_KINDS. `features` has the items' `consumption` and `fallback`."""
-    engine, items, chosen = log.engine, log.only("items") + features.only("consumption"), Blocks()
-    if log.items.count > pool_size(log):
-        chosen = engine.run(partial(choose_best, pool_size(log)), 1, log.run(partial(_offer_items, plan), items))
-    of_items = components.only("item_state", "item_totals"), log.only("item_ids"), features.only("fallback")
+    """Blocks of SHARED_KINDS and USER_KINDS. `features` has the items' `consumption`, `fallback` and `content`."""
+    engine, items = log.engine, log.only("items") + features.only("consumption")
+    chosen = _choose(plan, log, items) if log.items.count > pool_size(log) else Blocks()
+    of_items = components.only("item_state", "item_totals"), log.only("item_ids"), features.only("fallback", "content")
     of_users = log.run(
-        partial(_describe_users, plan), log.only("users"), components.only("user_state", "coverage", "role_similarity")
+        partial(_describe_users, plan),
+        log.only("users"),
+        components.only("user_state", "coverage", "role_similarity", "older_history"),
     )
     rows = engine.keep("rows", log.run(partial(_describe_items, plan), items, chosen, *of_items) + of_users)
 
     index = engine.share(rows.only("index"))
     edges, rules = log.only("pairs", "works"), Blocks() if plan.is_replay else log.only("hidden", "targets")
     cap = plan.settings.recommend.max_per_creator
-    creators = log.run(partial(describe_creators, plan.moments, cap, index), edges, rules, rows.only("creator_vectors"))
+    creators = log.run(
+        partial(describe_creators, plan.moments, cap, index),
+        edges,
+        rules,
+        rows.only("creator_vectors", "user_model"),
+        components.only("older_ties"),
+    )
     embeddings = item_embeddings(plan.moments, index, log, edges + rows.only("user_model"))
     counts = components.only("cooccurrence")
     if plan.count_neighbours:
         counts = log.run(plan.count_neighbours, components.only("counted"), rows.only("index"))
-    pool = log.keep(
-        "pool", partial(_assemble, plan, index), rows.only("rows", "estimates"), counts, creators, embeddings
-    )
+    pool = log.run(partial(_assemble, plan, index), rows.only("rows", "estimates"), counts, creators, embeddings)
+    if plan.has_content:
+        pool += engine.run(log.adapted(partial(describe_content, plan.moments[0])), 1, rows.only("content_rows"))
+        if log.items.count > pool_size(log) and not plan.has_older_history:
+            pool += outside_content(plan.moments[0], index, log, features)
+    pool = engine.keep("pool", pool)
 
     eligible = min((int(each["fewest"]) for each in of_kind(pool.reports, "eligible")), default=0)
     return (pool + rows.only("user_model")).with_figures(**rows.totals("pool"), fewest_eligible=eligible)
+
+
+def pool_members(plan: PoolPlan, log: IndexedLog, features: Blocks) -> Blocks:
+    """The item table `kept`, without other columns. It reports their number, their pairs and the shown ones."""
+    items = log.only("items") + features.only("consumption")
+    return log.keep("kept", _members, _choose(plan, log, items), items)
+
+
+def _choose(plan: PoolPlan, log: IndexedLog, items: Blocks) -> Blocks:
+    return log.engine.run(partial(choose_best, pool_size(log)), 1, log.run(partial(_offer_items, plan), items))
+
+
+def _members(partition: Partition) -> Iterator[Block]:
+    is_member = partition["chosen"]["chosen"].any(axis=1)
+    yield partition.block("kept", {"item": partition.indices("item")[is_member]})
+    pairs = is_member[partition["consumption"]["place"]].sum()
+    yield partition.report(
+        "kept", items=is_member.sum(), pairs=pairs, shown=partition["items"]["shown"][is_member].sum()
+    )
 
 
 def _counts(plan: PoolPlan, partition: Partition) -> list[ItemCounts]:
@@ -123,6 +160,10 @@ def _describe_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
     yield partition.block("rows", rows)
     yield partition.block("estimates", select_rows(estimates, held))
     yield partition.block("index", {name: rows[name] for name in ("item", "creator", "shown", "member")})
+    if plan.has_content:
+        audience = {"audience": rows["signals"][:, 0, ITEM_SIGNALS.index("consumers")], "exists": rows["exists"][:, 0]}
+        content = select_rows(partition["content"], held) | {"age": partition.log.known_ages(rows["age"])}
+        yield partition.block("content_rows", content | audience, to=0)
 
     pairs, labels, in_pool = partition["consumption"], 0, 0
     for moment, now in enumerate(plan.moments):
@@ -143,7 +184,8 @@ def _describe_users(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
     coverage = partition.look_up("coverage", "user", coverage=float(mean))["coverage"] - mean
     model = {"user": users, "vector": vectors["c"].astype(np.float16), "role_similarity": sim}
     model["coverage"] = coverage.astype(np.float32)
-    yield partition.block("user_model", model)
+    elapsed = days_since(plan.figures, partition.log) if plan.has_older_history else 0
+    yield partition.block("user_model", model | older_columns(partition, elapsed))
     yield partition.block("creator_vectors", {"vector": vectors["v"].astype(np.float16)})
 
 
@@ -153,7 +195,7 @@ def _assemble(plan: PoolPlan, index: Shared, partition: Partition) -> Iterator[B
     for creators in partition.received("creators"):
         place = find(rows["item"], creators["item"])
         rows["vector"][place] += creators["vector"]
-        works[place] = creators["works"]
+        works[place], audience[place] = creators["works"], creators["audience"][:, None]
     for sums in partition.received("audiences"):
         audience[find(rows["item"], sums["item"])] += sums["pairs"]
     rows["signals"] = rows["signals"].copy()

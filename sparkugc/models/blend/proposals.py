@@ -13,14 +13,27 @@ from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import find, look_up, place_in_row
 from sparkugc.models.blend.candidates import NOT_PROPOSED, Candidates, Sources, Ties, followed
 from sparkugc.models.blend.embeddings import Graph, LeastSquares, edges_before, user_means
+from sparkugc.models.blend.interests import Interests
+from sparkugc.models.blend.older_history import NO_OLDER_HISTORY, older_ties
 from sparkugc.models.blend.pool import at_moment
-from sparkugc.models.blend.signals import ITEM_SIGNALS, PAIR_SIGNALS, SIGNALS, SOURCES, USER_SIGNALS, user_signals
+from sparkugc.models.blend.signals import (
+    ITEM_SIGNALS,
+    MATCH_SIGNALS,
+    PAIR_SIGNALS,
+    SIGNALS,
+    SOURCES,
+    USER_SIGNALS,
+    signal_names,
+    user_signals,
+)
 from sparkugc.retrieval.scan import Audience, ItemBlock, Order, new_lists
 from sparkugc.retrieval.tiles import dot, norms
 
 USERS_AT_ONCE = 16
+OUTSIDE_COLUMNS = ("outside_tokens", "outside_vector")
 WORKS, AGE, IDLE = ITEM_SIGNALS.index("creator_works"), ITEM_SIGNALS.index("age"), USER_SIGNALS.index("idle")
 FIRST_SCORE, FIRST_OF_ITEM, FIRST_OF_USER = len(SOURCES), len(PAIR_SIGNALS), len(PAIR_SIGNALS) + len(ITEM_SIGNALS)
+FIRST_OF_CONTENT = len(SIGNALS)
 SOURCE_COLUMNS = ("creator", "vector", "bias", "embedding", "log_trend", "signals", "prior", "whole", "counted")
 
 
@@ -29,16 +42,22 @@ def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
     blocks = shared.blocks()
     items, neighbours = at_moment(joined(of_kind(blocks, "pool")), moment), joined(of_kind(blocks, "neighbours"))
     by_place = {name: find(items["item"], neighbours[name]) for name in ("item", "candidate")}
-    return ItemBlock(
-        items,
-        {"neighbours": neighbours | by_place} | {each.kind: each.arrays for each in of_kind(blocks, "least_squares")},
-    )
+    whole = {each.kind: each.arrays for each in blocks if each.kind in ("least_squares", "pool_content")}
+    return ItemBlock(items, {"neighbours": neighbours | by_place} | whole)
 
 
 def with_user_model(audience: Audience, partition: Partition, width: int) -> Audience:
     blank = {"vector": np.zeros(width, np.float32), "coverage": np.float32(0), "role_similarity": np.float32(0)}
+    blank |= {f"older_{name}": value for name, value in NO_OLDER_HISTORY.items()}
     found = look_up(partition.inbox, "user_model", "user", audience.users["user"], **blank)
-    return audience.with_users(**found).with_table("fans", partition["fans"], "fan")
+    found["has_outside"] = np.zeros(len(audience), bool)
+    for outside in partition.received("outside_content"):
+        blank = {name: np.zeros_like(outside[name], shape=outside[name].shape[1:]) for name in OUTSIDE_COLUMNS}
+        found |= look_up([outside], "outside_content", "user", audience.users["user"], **blank)
+        found["has_outside"] = found.pop("known")
+        found["outside_tokens"] = found["outside_tokens"].view(np.int32)
+    audience = audience.with_users(**found).with_table("older_ties", older_ties(partition), "creator")
+    return audience.with_table("fans", partition["fans"], "fan")
 
 
 class Nodes(NamedTuple):
@@ -61,6 +80,7 @@ class Proposals:
     pool: Arrays
     candidates: Candidates
     follows: Ties
+    interests: Interests | None
 
     @classmethod
     def made(
@@ -71,7 +91,7 @@ class Proposals:
         pairs, works = edges_before(
             log, history.where(history.columns["events"] > 0), audience.rows["works"], items, now
         )
-        graph, users = Graph.of(pairs, works, len(items["item"])), audience.users
+        graph, users = Graph.of(pairs, works, len(items["item"]), audience.users), audience.users
         if log.has_times:
             embedding = user_means(graph, users["user"], users["vector"], items["embedding"])
         else:
@@ -79,7 +99,8 @@ class Proposals:
                 graph.weights
             )
         signals = user_signals(users, pairs, works, items, now, log.has_times)
-        audience = audience.with_users(embedding=embedding, signals=signals, scored=pairs.lengths + works.lengths > 0)
+        edges = pairs.lengths + works.lengths + users["older_pairs"] + users["older_works"]
+        audience = audience.with_users(embedding=embedding, signals=signals, scored=edges > 0)
 
         place = find(items["item"], history.columns["item"])
         by_place = audience.with_rows(history=history.with_columns(item=place).where(place >= 0))
@@ -87,13 +108,13 @@ class Proposals:
             name: items[name] for name in SOURCE_COLUMNS
         }
         eligible = ItemBlock(columns, {"neighbours": pool.extra["neighbours"]}).only(is_eligible(items))
-        follows = followed(pairs)
-        return cls(
-            sources, audience, items, sources.propose(new_lists(by_place, order), by_place, follows, eligible), follows
-        )
+        follows = followed(pairs, audience.rows["older_ties"])
+        interests = Interests.of(pool, audience.users, pairs, works, log.has_times) if sources.has_content else None
+        candidates = sources.propose(new_lists(by_place, order), by_place, follows, eligible, interests)
+        return cls(sources, audience, items, candidates, follows, interests)
 
     def signals(self) -> Iterator[tuple[slice, Array]]:
-        """One row of SIGNALS for each of a stretch of the candidates. Each result is overwritten by the next."""
+        """One row of signals for each of a stretch of the candidates. Each result is overwritten by the next."""
         starts, fans = self.candidates.starts, self.audience.rows["fans"]
         users = Nodes.of(self.audience.users)
         items = Nodes.of(self.pool)
@@ -102,7 +123,8 @@ class Proposals:
         ranks = -np.log1p(np.minimum(np.arange(NOT_PROPOSED + 1), np.array(self.sources.sizes())[:, None])).astype(
             np.float32
         )
-        out = np.empty((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), len(SIGNALS)), np.float32)
+        width = len(signal_names(self.sources.has_content))
+        out = np.empty((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), width), np.float32)
         for first in range(0, len(self.audience), USERS_AT_ONCE):
             last = min(first + USERS_AT_ONCE, len(self.audience))
             _describe(
@@ -118,6 +140,8 @@ class Proposals:
                 ties_back,
                 ranks,
             )
+            if self.interests:
+                self.interests.describe(out, width - len(MATCH_SIGNALS), first, last, starts, self.candidates.places)
             yield slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
 
 
@@ -136,8 +160,10 @@ def _describe(
             prefetch_row(items.embedding, candidates.places, entry)
             prefetch_row(items.signals, candidates.places, entry)
             place, out = candidates.places[entry], signals[entry - candidates.starts[first]]
-            for source in range(FIRST_SCORE):
-                out[source] = rank_signals[source, candidates.ranks[entry, source]]
+            for source in range(len(rank_signals)):
+                out[source if source < FIRST_SCORE else source + FIRST_OF_CONTENT - FIRST_SCORE] = rank_signals[
+                    source, candidates.ranks[entry, source]
+                ]
             factors = dot(users.vector, row, items.vector, place)
             product = dot(users.embedding, row, items.embedding, place)
             cosine = product / (users.embedding_norm[row] * items.embedding_norm[place] + np.float32(1e-12))

@@ -108,7 +108,14 @@ class BlendScorer(Scorer):
         by_creator, pool = listed["source"] == 1 + SOURCES.index("creator"), [next(iter(catalogue))]
         # An item from outside the pool came from the fallback, and gets no reason. Any other may stand in for it.
         items = np.where(listed["source"] > 0, listed["item"], pool[0].items["item"][0])
-        return most_alike(lambda block: block.items["embedding"], audience, starts, items, by_creator, pool)
+        reasons = most_alike(lambda block: block.items["embedding"], audience, starts, items, by_creator, pool)
+        assert self.scored
+        if not (interests := self.scored[0].interests):
+            return reasons
+        members, edges = pool[0].items["item"], (audience.history, audience.rows["works"])
+        keys = [each.rows.astype(np.int64) << 32 | find(members, each.columns["item"]) for each in edges]
+        related = interests.most_alike(starts, find(members, items), np.unique(np.concatenate(keys)))
+        return np.where((related >= 0) & ~by_creator, members[related], reasons)
 
 
 def _is_pool(block: ItemBlock) -> bool:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from sparkugc.data.tokens import FIELDS
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.sparse import Ragged
 from sparkugc.features.trending import count_floor, decayed_counts
@@ -20,6 +21,15 @@ ITEM_SIGNALS = (
 )  # fmt: skip
 USER_SIGNALS = ("length", "works", "mainstream", "idle", "activity", "delay", "coverage", "role_similarity")
 SIGNALS = (*PAIR_SIGNALS, *ITEM_SIGNALS, *USER_SIGNALS)
+# These follow the others, where the items have content.
+CONTENT_SOURCES = ("terms", "content_vector")
+MATCH_SIGNALS = (
+    *(f"{field}_{measure}" for field in FIELDS for measure in ("cosine", "recent_cosine", "lift")),
+    "content_cosine", "content_recent_cosine", "content_best_cosine", "content_appeal", "author_match",
+)  # fmt: skip
+# What a match is worth where no examples say.
+USUAL_MATCH = {"category_cosine": 1.0, "tags_cosine": 2.0, "text_cosine": 4.0, "content_cosine": 3.0}
+ALL_SIGNALS = (*SIGNALS, *(f"{source}_rank" for source in CONTENT_SOURCES), *MATCH_SIGNALS)
 # In days. Shorter and longer spans are all alike.
 SHORTEST, LONGEST = 0.02, 3650
 LEAST_COUNT = 0.02
@@ -61,6 +71,10 @@ class ItemCounts:
         return decayed_counts(pairs["place"], pairs["age"], pairs["weight"], len(self._consumers), self._now, half_life)
 
 
+def signal_names(has_content: bool) -> tuple[str, ...]:
+    return ALL_SIGNALS if has_content else SIGNALS
+
+
 def add_creator_signals(signals: Array, works: Array, audience: Array) -> None:
     """`audience` counts the pairs on all works of each item's creator."""
     signals[..., ITEM_SIGNALS.index("creator_works")] = np.log1p(works)
@@ -72,23 +86,29 @@ def user_signals(users: Arrays, pairs: Ragged, works: Ragged, pool: Arrays, now:
     in_pool = pairs.where(pairs.columns["place"] >= 0)
     place, divisor = in_pool.columns["place"], in_pool.lengths + 1
     signals = {
-        "length": np.log1p(pairs.lengths),
-        "works": np.log1p(works.lengths),
+        "length": np.log1p(pairs.lengths + users["older_pairs"]),
+        "works": np.log1p(works.lengths + users["older_works"]),
         "mainstream": in_pool.total(pool["signals"][place, ITEM_SIGNALS.index("consumers")]) / divisor,
         **{name: users[name] for name in ("coverage", "role_similarity")},
     }
     if has_times:
-        latest, age = np.full(len(divisor), np.inf), pairs.columns["age"]
+        latest, age = users["older_age"].copy(), pairs.columns["age"]
         for edges in (pairs, works):
             np.minimum.at(latest, edges.rows, edges.columns["age"].astype(float))
         born, met = (np.minimum(each, LONGEST * 100) for each in (pool["age"][place], in_pool.columns["age"]))
         activity = decayed_counts(pairs.rows, age, pairs.columns["weight"], len(divisor), now, HALF_LIVES["week"])
         signals |= {
             "idle": _log_span(latest - now),
-            "activity": np.log(activity + 0.1),
+            "activity": np.log(activity + users["older_activity"] + 0.1),
             "delay": in_pool.total(_log_span(born - met)) / divisor,
         }
     return _matrix(signals, USER_SIGNALS)
+
+
+def authorship(signals: Array) -> Array:
+    """From USER_SIGNALS: near 1 for a user who has posted and hardly consumed, and soon near 0 for others."""
+    pairs, works = (np.expm1(signals[:, USER_SIGNALS.index(name)]) for name in ("length", "works"))
+    return (works / np.maximum(works + pairs, 1)) ** 2
 
 
 def _log_span(days: Array) -> Array:

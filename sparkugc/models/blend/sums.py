@@ -9,9 +9,11 @@ from scipy.sparse import csr_array
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks, Shared
-from sparkugc.engine.sparse import Ragged, distinct_sorted, find
+from sparkugc.engine.sparse import Ragged, distinct_sorted, expand, find, row_starts
 from sparkugc.features.sample import is_sampled, sampled_share
+from sparkugc.models.blend.candidates import followed
 from sparkugc.models.blend.embeddings import MEAN_SWEEPS, Graph, LeastSquares, edges_before, user_means
+from sparkugc.models.blend.older_history import older_ties
 from sparkugc.retrieval.tiles import norms, unit_length
 
 type Moments = tuple[float, ...]
@@ -24,10 +26,12 @@ def describe_creators(moments: Moments, cap: int | None, index: Shared, partitio
     own = np.flatnonzero((pool["creator"] >= first) & (pool["creator"] < first + partition.size("user")))
     row, created = pool["creator"][own] - first, partition.log.known_ages(works.columns["age"])
     made = np.column_stack([works.total(created > now)[row] for now in moments])
+    older = partition["user_model"]
     told = {
         "item": pool["item"][own],
         "vector": partition["creator_vectors"]["vector"][row],
-        "works": made.astype(np.int32),
+        "works": (made + older["older_works"][row, None]).astype(np.int32),
+        "audience": older["older_audience"][row],
     }
     yield from partition.to_items("creators", told)
 
@@ -39,15 +43,13 @@ def describe_creators(moments: Moments, cap: int | None, index: Shared, partitio
     yield from partition.to_items("audiences", sums)
 
     # How many of each user's items the pool's creators have consumed.
-    is_fan = (
-        (find(creators, partition.indices("user")) >= 0)[pairs.rows]
-        & (pairs.columns["creator"] != NO_CREATOR)
-        & (age > moments[0])
+    is_creator, table = find(creators, partition.indices("user")) >= 0, older_ties(partition)
+    earlier = Ragged(row_starts(table["user"] - first, len(is_creator)), table)
+    recent = Ragged(pairs.starts, {"creator": pairs.columns["creator"]}).where(
+        is_creator[pairs.rows] & (age > moments[0])
     )
-    ties, items = np.unique(
-        pairs.columns["creator"][is_fan].astype(np.int64) << 32 | (pairs.rows[is_fan] + first), return_counts=True
-    )
-    fans = {"user": (ties >> 32).astype(np.int32), "fan": ties.astype(np.int32), "items": items.astype(np.int32)}
+    ties = followed(recent, earlier.where(is_creator[earlier.rows]))
+    fans = {"user": ties.others, "fan": expand(ties.starts) + np.int32(first), "items": ties.counts}
     yield from partition.to_users("fans", fans)
     for targets in partition.received("targets"):
         consumed = np.append(pairs.lengths + np.diff(partition["hidden"]["starts"]), 0)
@@ -91,7 +93,9 @@ def _graphs(moments: Moments, index: Shared, partition: Partition) -> Iterator[G
     pairs = Ragged(pairs.starts, {name: pairs.columns[name] for name in ("item", "weight", "age")})
     for moment, now in enumerate(moments):
         members = {"item": pool["item"], "member": pool["member"][:, moment]}
-        yield Graph.of(*edges_before(partition.log, pairs, works, members, now), len(pool["item"]))
+        yield Graph.of(
+            *edges_before(partition.log, pairs, works, members, now), len(pool["item"]), partition["user_model"]
+        )
 
 
 def _send_sums(moments: Moments, index: Shared, earlier: Shared, partition: Partition) -> Iterator[Block]:

@@ -1,0 +1,132 @@
+"""The protocol `all_day`: each first interaction of a day against the list that refreshing would have served then."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, date, datetime, timedelta
+from functools import reduce
+from itertools import count, pairwise, takewhile
+
+import pandas as pd
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.data.build import build_dataset, first_events_of_day, micros, start_of
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Block, select_rows
+from sparkugc.engine.discounts import discount
+from sparkugc.engine.engine import Blocks
+from sparkugc.engine.ids import places_among
+from sparkugc.engine.sparse import Ragged
+from sparkugc.evaluation.metrics import Measurement
+from sparkugc.evaluation.protocols import Protocol, Split
+from sparkugc.evaluation.variants import Variant
+from sparkugc.features.cache import Features
+from sparkugc.models import tables
+from sparkugc.models.base import Fitted
+from sparkugc.models.history import TrainingHistory
+from sparkugc.models.registry import recommender_for
+from sparkugc.progress import log
+
+
+def by_period(variants: Sequence[Variant], periods: Sequence[float]) -> list[Variant]:
+    """Each variant once for each period, in the order in which `replay_day` numbers them."""
+    return [
+        Variant(f"{variant.name}, {'nightly' if hours == 24 else f'every {hours:g} h'}", variant.settings)
+        for variant in variants
+        for hours in periods
+    ]
+
+
+def truth_of(protocol: Protocol, day: date) -> DataFrame:
+    """user_id, item_id, time. The protocol's own frames hold it."""
+    return first_events_of_day(protocol.dataset.frames, protocol.inputs, protocol.settings, day)
+
+
+def replay_day(
+    protocol: Protocol, night: Split, day: date, truth: DataFrame, variants: Sequence[Variant]
+) -> tuple[list[Measurement], list[TrainingHistory]]:
+    """The models are fitted once, on the `night`'s log. The log of each later moment serves them all."""
+    settings, chosen = protocol.settings, protocol.settings.evaluate
+    fitted = [
+        recommender_for(each.settings.model.name).fit(
+            night.features.on(night.dataset.log.scope(str(number))), each.settings
+        )
+        for number, each in enumerate(variants)
+    ]
+    stored = [
+        {name: tables.by_id(night.dataset, name, model.blocks) for name in recommender_for(model.name).ranking_tables}
+        for model in fitted
+    ]
+    frozen = {"half_life": night.features.trending.figures["half_life"], "has_axes": night.dataset.log.has_content}
+    axes = night.features.content.only("content_axes") if frozen["has_axes"] else Blocks()
+    spans = [_spans(day, settings.timezone, hours) for hours in chosen.refresh_hours]
+    times, graded = pd.Series(truth.select("time").toArrow()["time"]), []
+    for moment in sorted({moment for each in spans for moment in each}):
+        ends = {period: each[moment] for period, each in enumerate(spans) if moment in each}
+        if not times.between(micros(moment), max(ends.values()), "left").any():
+            continue
+        events = truth.where(F.col("time").between(micros(moment), max(ends.values()) - 1))
+        with night.dataset.scoped() as scope:
+            dataset = build_dataset(scope.engine, scope.frames, protocol.inputs, settings, moment)
+            dataset = _for_users_of(events, dataset)
+            features = protocol.features_of(dataset)
+            features.given += axes.with_figures(**frozen)
+            for number, (variant, model, rows) in enumerate(zip(variants, fitted, stored, strict=True)):
+                blocks = tables.to_blocks(dataset, f"model_{number}", rows)
+                moved = Fitted(model.name, list(rows), blocks, model.figures, is_stored=True)
+                ranks = _ranks(events, dataset, features, moved, variant, max(chosen.cutoffs))
+                graded += [
+                    ranks[ranks.time < end].assign(variant=number * len(spans) + period) for period, end in ends.items()
+                ]
+        log.info("Replayed the refresh at %s.", moment.isoformat())
+    return list(_measure(pd.concat(graded), chosen.cutoffs)), [model.history for model in fitted for _ in spans]
+
+
+def _spans(day: date, timezone: str, hours: float) -> dict[datetime, int]:
+    """Each refresh's time, and in microseconds the next one's. A nightly list also serves a day's 25th hour."""
+    first, last = (start_of(each, timezone).astimezone(UTC) for each in (day, day + timedelta(days=1)))
+    moments = takewhile(last.__gt__, (first + timedelta(hours=hours * step) for step in count()))
+    return {start: micros(end) for start, end in pairwise([*([first] if hours == 24 else moments), last])}
+
+
+def _for_users_of(events: DataFrame, dataset: Dataset) -> Dataset:
+    """Nobody else's list would be graded."""
+    log, named = dataset.log, dataset.addressed(events.select("user_id"), "user", "named")
+    return replace(dataset, log=log.replacing("targets", log.keep("tested", _narrow, log.only("targets"), named)))
+
+
+def _narrow(partition: Partition) -> Iterator[Block]:
+    targets = dict(partition["targets"])
+    blocked = Ragged(targets.pop("blocked_starts"), {"blocked": targets.pop("blocked")})
+    named = partition["named"]["user_id"] if partition.received("named") else targets["user_id"][:0]
+    (rows,) = (places_among(targets["user_id"], named) >= 0).nonzero()
+    blocked = blocked.take(rows)
+    yield partition.block("targets", select_rows(targets, rows) | {"blocked_starts": blocked.starts} | blocked.columns)
+
+
+def _ranks(
+    events: DataFrame, dataset: Dataset, features: Features, model: Fitted, variant: Variant, top_n: int
+) -> pd.DataFrame:
+    """user_id, time and rank of each event: in its user's list, or for a user without one in the fallback."""
+    settings, pair = variant.settings, ["user_id", "item_id"]
+    chosen = settings.recommend.model_copy(update={"top_n": top_n, "explain": False})
+    ranker = recommender_for(model.name).ranker(model, features, settings)
+    lists = dataset.frames.keep(tables.recommendations(dataset, ranker, chosen).frame.select(*pair, "rank"))
+    fallback = tables.fallback(dataset, features.trending, chosen).frame.select("item_id", "rank")
+    served = lists.select("user_id").distinct()
+    found = (
+        events.join(served, "user_id", "left_semi").join(lists, pair, "left"),
+        events.join(served, "user_id", "left_anti").join(F.broadcast(fallback), "item_id", "left"),
+    )
+    return reduce(DataFrame.union, (each.select("user_id", "time", "rank") for each in found)).toArrow().to_pandas()
+
+
+def _measure(graded: pd.DataFrame, cutoffs: Sequence[int]) -> Iterator[Measurement]:
+    """An event scores by its rank alone. A user's events are averaged first, and then the users."""
+    place = graded["rank"].fillna(max(cutoffs) + 1).to_numpy(int) - 1
+    for k in cutoffs:
+        for metric, values in {"ndcg": discount(place, k), "hit_rate": place < k}.items():
+            means = graded.assign(value=values.astype(float)).groupby(["variant", "user_id"]).value.mean()
+            for variant, of_users in means.groupby("variant"):
+                yield Measurement(variant, "all", f"{metric}@{k}", of_users.mean(), len(of_users), of_users.sem())

@@ -1,0 +1,141 @@
+"""`refresh`: the lists again from a stored model, with the events, items and rules up to a moment of the day."""
+
+from contextlib import closing
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparkugc.config.loading import local_date
+from sparkugc.config.schema import Settings
+from sparkugc.data.build import micros
+from sparkugc.data.condensed import has_new_exclusions
+from sparkugc.data.log import MICROS_A_DAY
+from sparkugc.engine.frames import Frames
+from sparkugc.engine.session import again_if_lost
+from sparkugc.engine.spark import as_frame
+from sparkugc.errors import InputError
+from sparkugc.models.tables import Served
+from sparkugc.output.layout import LIST_TABLES
+from sparkugc.output.manifest import MODEL, Entry, Manifest
+from sparkugc.output.model_store import StoredModel, load_model
+from sparkugc.output.output import Output, existing_output
+from sparkugc.output.publication import Publication, publishing
+from sparkugc.output.retention import REFRESHES_KEPT, remove_old_refreshes
+from sparkugc.output.runs import new_run, read_record
+from sparkugc.pipeline import gates
+from sparkugc.pipeline.api import Community, refreshed
+from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
+from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
+from sparkugc.progress import log
+
+# These need all of a log. Where the condensed one lacks some, they start from the night's rows.
+WHOLE_LOG_TABLES = ("similar_items", "recommended_creators")
+
+
+@dataclass(frozen=True)
+class Refresh:
+    spark: SparkSession
+    settings: Settings
+    at: datetime
+    force: bool = False
+
+
+@again_if_lost
+def refresh(asked: Refresh) -> None:
+    output, day = existing_output(asked.spark, asked.settings), local_date(asked.at, asked.settings.timezone)
+    # A first night that is still running has no model yet, but has the lock.
+    if not output or not (output.manifest().current or output.storage.exists("_work")):
+        raise _no_model(day.isoformat())
+    with output.storage.lock(is_refresh=True):
+        publish_refresh(output, asked)
+
+
+def publish_refresh(output: Output, asked: Refresh) -> None:
+    """The caller holds the lock. Nothing goes to `_work`, where a killed night's results may be waiting."""
+    settings, storage, manifest = asked.settings, output.storage, output.manifest()
+    entry, record = new_run("refresh", settings, local_date(asked.at, settings.timezone))
+    day, nights = entry.run_date, manifest.without_refreshes()
+    if not (origin := manifest.newest(MODEL, day)):
+        raise _no_model(day)
+    output.refuse_trial(settings, entry)
+    # One that was given a time in the future has seen no more than this one will.
+    if (served_at := refreshed_at(output, manifest, day)) and asked.at < served_at <= datetime.now(UTC):
+        log.info("The lists of %s are from a later refresh, as of %s. They stay.", day, served_at.isoformat())
+        return
+    stored, last = load_model(storage, origin), nights.newest("recommendations", day)
+    log.info("Using the %s model of %s, from run %s.", stored.name, origin.run_date, origin.run_id)
+    wanted = [name for name in WHOLE_LOG_TABLES if getattr(settings.recommend, LIST_TABLES[name].length)]
+    reads_whole_log = any(not last or nights.newest(name, day) != last for name in wanted)
+    added = added_text_vectors(storage, manifest)
+    with (
+        refreshed(asked.spark, settings, stored, asked.at, {}, added, reads_whole_log) as community,
+        publishing(output, entry, record) as publication,
+    ):
+        community.enter_in(record)
+        record.events_before, record.model, record.starting_model = asked.at, stored.name, origin.run_id
+        publication.check_id_types(community.dataset.id_types)
+        night, current = (
+            read_record(output.table_writer, run) for run in (last, manifest.latest().get("recommendations"))
+        )
+        gates.enforce(gates.check_sources(record.counts, night, current, settings.gates), asked.force)
+        if (days := settings.refresh.active_days) and (served := _served(output, manifest, origin, day)):
+            community.served = Served(storage.stored_table(served.folder("recommendations")), days)
+        for table in community.list_tables:
+            with community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
+                if table in wanted and community.has_dropped_items:
+                    assert last
+                    _add_from_night(publication, community, stored, table, storage.read_table(last.folder(table)))
+                else:
+                    publication.add(table, community.rows(table))
+        store_added_text_vectors(publication, community)
+        record.approximations = community.approximations
+        record.counts |= community.features.counts
+        faults = gates.check_written_lists(publication, record, night, settings.gates, settings.recommend.top_n)
+        gates.enforce(faults, asked.force)
+        # Now, while the lists before these are still the tables' present state, so that those stay readable.
+        for table in community.list_tables if len(manifest.refreshes) >= REFRESHES_KEPT else ():
+            output.table_writer.drop_history(table)
+        has_exclusions = has_new_exclusions(community.dataset, stored.tables)
+    remove_old_refreshes(output)
+    if has_exclusions:
+        remove_excluded(output, settings, entry, asked.force)
+    if (current_run := output.manifest().current) and current_run.run_date > day:
+        log.warning("The lists of %s are the current ones, and a refresh of %s leaves them.", current_run.run_date, day)
+
+
+def refreshed_at(output: Output, manifest: Manifest, day: str) -> datetime | None:
+    """The time of the refresh whose lists this date has."""
+    return read_record(output.table_writer, manifest.refresh_of(day)).get("events_before")
+
+
+def _served(output: Output, manifest: Manifest, origin: Entry, day: str) -> Entry | None:
+    """The lists that an idle user keeps: those being served, unless they come from an earlier model."""
+    for run in (manifest.newest("recommendations", day), manifest.without_refreshes().newest("recommendations", day)):
+        if run and (
+            run.command != "refresh" or read_record(output.table_writer, run)["starting_model"] == origin.run_id
+        ):
+            return run
+    return None
+
+
+def _add_from_night(
+    publication: Publication, community: Community, stored: StoredModel, table: str, nightly: DataFrame
+) -> None:
+    dataset, settings = community.dataset, community.settings
+    with closing(Frames(community.spark, settings.broadcast_rows)) as frames:
+        rules = current_bans(frames, settings, [nightly, as_frame(stored.tables["kept_events"])])
+        if table == "similar_items":
+            new = community.table(table).join(nightly.where("rank = 1"), "item_id", "left_anti")
+            rows = without_banned(nightly, table, rules).drop("run_id").union(new).orderBy("item_id", "rank")
+        else:
+            days = (micros(community.cut) - stored.log["cut"]) / MICROS_A_DAY
+            met = dataset.pairs.where(F.col("age") <= days).join(dataset.per_item(dataset.items), "item")
+            known = dataset.with_ids(met.select("user", "creator_id"))
+            rows = without_banned(nightly, table, rules, known).drop("run_id")
+        publication.add(table, rows)
+
+
+def _no_model(day: str) -> InputError:
+    return InputError(f"output: there is no model up to {day} to refresh the lists with. Start with `run`.")

@@ -1,0 +1,35 @@
+"""Where the text model's vectors wait for the next run: with the stored model, and with the lists made since."""
+
+import json
+
+from sparkugc.output.manifest import MODEL, Manifest
+from sparkugc.output.model_store import load_model
+from sparkugc.output.publication import Publication
+from sparkugc.output.storage import Storage
+from sparkugc.pipeline.api import Community, TextVectors
+
+ADDED = "added_text_vectors"
+
+
+def stored_text_vectors(storage: Storage, manifest: Manifest) -> list[TextVectors]:
+    """A text's vector does not depend on the date, so those of the newest model serve any run."""
+    model = (run := manifest.newest(MODEL, "9999")) and load_model(storage, run)
+    found = []
+    if model and "text_vectors" in model.tables:
+        found.append(TextVectors("text_vectors", model.tables["text_vectors"], model.figures["text_probe"]))
+    return found + added_text_vectors(storage, manifest)
+
+
+def added_text_vectors(storage: Storage, manifest: Manifest) -> list[TextVectors]:
+    if not (run := manifest.latest().get("recommendations")) or not storage.exists(run.folder(f"{ADDED}.json")):
+        return []
+    probe = json.loads(storage.read(run.folder(f"{ADDED}.json")))["text_probe"]
+    return [TextVectors(ADDED, storage.stored_table(run.folder(ADDED)), probe)]
+
+
+def store_added_text_vectors(publication: Publication, community: Community) -> None:
+    """For a run that stores no model."""
+    if community.embeds_text:
+        storage, run = publication.storage, publication.run
+        storage.write_table(community.text_vectors(ADDED), run.folder(ADDED))
+        storage.write(run.folder(f"{ADDED}.json"), json.dumps({"text_probe": community.text_probe}).encode())

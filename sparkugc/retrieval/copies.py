@@ -1,0 +1,82 @@
+"""An idle user's list from the one that is being served: what is still eligible keeps its order, and the fallback
+fills it up."""
+
+import numpy as np
+import pyarrow as pa
+
+from sparkugc.data.log import Partition
+from sparkugc.engine.blocks import Array, Arrays, Block, joined
+from sparkugc.engine.ids import places_among
+from sparkugc.engine.sparse import Ragged, find
+from sparkugc.retrieval.lists import finished_lists, offer_each, offer_ranking
+from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, Order, citable, new_lists
+
+
+def with_served_lists(
+    audience: Audience, partition: Partition, active_days: float, catalogue: Catalogue, sources: list[str]
+) -> Audience:
+    """Adds the `served` rows of the users who have been idle for longer. Their sources are appended to `sources`."""
+    idle = np.append(partition["users"]["idle"], np.inf)
+    is_idle = np.append(
+        idle[np.minimum(audience.users["user"] - partition.first("user"), len(idle) - 1)] > active_days, False
+    )
+    pieces = []
+    for served in partition.received("served"):
+        row = places_among(served["user_id"], audience.users["user_id"])
+        chosen = np.flatnonzero(is_idle[row])
+        sources += [name for name in pa.Array.unique(served["source"]).to_pylist() if name not in sources]
+        rows = {"row": row[chosen], "source": places_among(served["source"], pa.array(sources))[chosen]}
+        rows |= {name: np.asarray(served[name])[chosen] for name in ("rank", "score")}
+        for name in ("item", "because_item"):
+            ids = served.arrays.get(f"{name}_id")
+            rows[name] = np.full(len(chosen), -1, np.int32) if ids is None else _numbers(ids, catalogue)[chosen]
+        pieces.append(Block(0, "", 0, rows))
+    if not pieces:
+        return audience
+    rows = dict(joined(pieces))
+    return audience.with_rows(served=Ragged.sorted_from(rows.pop("row"), len(audience), rows, "rank"))
+
+
+def copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+    """Rows as `rank_users` gives them."""
+    lists, served = new_lists(audience, order), audience.rows["served"]
+    row, items = served.rows, served.columns["item"]
+    # As its score, an entry's place in its list keeps the order and leads back to the entry.
+    places = (served.starts[row] - np.arange(len(row))).astype(np.float32)
+    for block in catalogue:
+        here = find(block.items["item"], items)
+        shown = np.flatnonzero(np.append(block.items["shown"], False)[here])
+        offer_each(lists, row[shown], items[shown], block.items["creator"][here[shown]], places[shown])
+
+    short, history = np.flatnonzero(lists.heaps[:, 0] < 0), audience.history
+    is_short = np.isin(row, short, kind="table")
+    both = {"item": np.append(history.columns["item"], items[is_short])}
+    seen = Ragged.sorted_from(np.append(history.rows, row[is_short]), len(audience), both, "item")
+    for block in (each.only(each.items["shown"]) for each in catalogue):
+        unseen = lists._replace(history_starts=seen.starts, history=seen.columns["item"])
+        offer_ranking(unseen, short, block.items, block.items["fallback"], True)
+
+    listed = finished_lists(lists)
+    copied = np.flatnonzero(listed["source"])
+    entries = served.starts[listed["row"][copied]] - listed["score"][copied].astype(np.int64)
+    listed["because_item"] = np.full(len(listed["row"]), NO_REASON, np.int32)
+    for name in ("score", "source", "because_item"):
+        listed[name][copied] = served.columns[name][entries]
+    if not order.explain:
+        del listed["because_item"]
+        return listed
+    named = citable(audience, catalogue).rows
+    keys = listed["row"].astype(np.int64) << 32 | listed["because_item"]
+    is_citable = np.zeros(len(keys), bool)
+    for each in (named["history"], named["works"]):
+        is_citable |= find(each.rows.astype(np.int64) << 32 | each.columns["item"], keys) >= 0
+    return listed | {"because_item": np.where(is_citable, listed["because_item"], NO_REASON)}
+
+
+def _numbers(ids: pa.Array, catalogue: Catalogue) -> Array:
+    numbers = np.full(len(ids), -1, np.int32)
+    for block in catalogue:
+        numbers = np.maximum(
+            numbers, np.append(block.items["item"], np.int32(-1))[places_among(ids, block.items["item_id"])]
+        )
+    return numbers
