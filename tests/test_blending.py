@@ -222,7 +222,8 @@ def fitted(lists, utility, start=None, seed=0):
         "label": (chosen == chosen.max(axis=1, keepdims=True)).ravel().astype(np.float32),
         "signals": signals,
     }
-    reranker, validation = read_message(*fit_reranker(start, True, 0, [Block(0, "examples", 0, arrays)]))
+    found = fit_reranker(start or untrained(True), bool(start), True, 0, [Block(0, "examples", 0, arrays)])
+    reranker, validation = read_message(*found)
     return Reranker.from_json(reranker), validation
 
 

@@ -131,6 +131,28 @@ def test_the_rules_apply_as_they_are_now_and_a_late_row_counts(site):
     pd.testing.assert_frame_equal(served(out), lists)
 
 
+def test_a_refresh_does_not_forget_the_mornings_events(site, capsys):
+    conf, _, _ = site
+    assert refresh(conf) == 0
+    shutil.rmtree(conf.parent / f"events.parquet/day={DAY}")
+    assert refresh(conf) == 3
+    assert "has 0 events since the night" in capsys.readouterr().err
+    shutil.rmtree(conf.parent / "events.parquet")
+    assert refresh(conf) == 2
+
+
+def test_an_excluded_authors_post_that_changes_hands_goes_to_none_of_its_readers(spark, tmp_path):
+    log = forum(days=3, users=12, posts_a_day=6, events_a_day=30)
+    post, author = log.events[log.events.timestamp < DAY].merge(log.items)[["item_id", "creator_id"]].iloc[0]
+    conf, bans = log.write(tmp_path, "[model]\nname = 'popularity'"), rule(tmp_path, "excluded_users", user_id=[author])
+    assert command("run", conf, date=DAY, **bans) == 0
+    log.items.assign(creator_id=log.items.creator_id.mask(log.items.item_id == post, 99)).to_parquet(
+        tmp_path / "items.parquet"
+    )
+    assert refresh(conf, **bans) == 0
+    assert served(tmp_path / "out").merge(log.events[log.events.timestamp < NOON]).empty
+
+
 def test_an_idle_user_keeps_their_list_less_what_is_forbidden(site):
     conf, out, log = site
     before, blocked = served(out), served(out, "fallback").item_id[0]

@@ -58,6 +58,7 @@ def ranked(users, history, items, blocked, order, blocks, scorer, catalogue=None
             history["user"], len(users["user"]), history | {"creator": items["creator"][history["item"]]}, "item"
         ),
         "blocked": Ragged.sorted_from(blocked["user"], len(users["user"]), blocked, "creator"),
+        "works": Ragged(np.zeros(len(users["user"]) + 1, np.int64), {"item": np.empty(0, np.int32)}),
     }
     catalogue = catalogue or [
         ItemBlock(select_rows(items, items["item"][block::blocks]), {}) for block in range(blocks)

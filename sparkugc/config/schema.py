@@ -100,9 +100,10 @@ class Items(Source):
     embedding: Name | None = None
 
     @property
-    def content_columns(self) -> dict[str, Any]:
+    def content_columns(self) -> dict[str, list[str]]:
         """Those that are set, by their setting."""
-        return self.model_dump(include={"category", "tags", "text", "embedding"}, exclude_defaults=True)
+        named = self.model_dump(include={"category", "tags", "text", "embedding"}, exclude_defaults=True)
+        return {key: names if isinstance(names, list) else [names] for key, names in named.items()}
 
 
 class Input(Section):

@@ -36,7 +36,7 @@ from sparkugc.data.numbering import Owners
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Inputs, reading_settings
 from sparkugc.data.reading.listing import path_of
-from sparkugc.data.rules import Rules, hashes_of, keep_rules
+from sparkugc.data.rules import Rules, excluded_hashes, keep_rules
 from sparkugc.data.scan import scan_blocked_items, scan_events, scan_items
 from sparkugc.data.spelling import without_missing_users
 from sparkugc.data.splits import sampled
@@ -117,7 +117,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
                 )
             dropped |= check_item_rows(census := Census.of(items))
             scanned, work = scanned + items, work + indexed.WORK_OF_AN_ITEM * census.rows
-        blocked = (rules.tables.get("blocked_items"), inputs.carried.revived if inputs.carried else None)
+        blocked = rules.tables.get("blocked_items"), *(inputs.carried.unshown if inputs.carried else ())
         if tables := [table for table in blocked if table is not None]:
             scanned += engine.keep("blocked_items", engine.read(scan_blocked_items, reduce(DataFrame.union, tables)))
 
@@ -131,6 +131,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
         program = partial(index_log, owners, _assembly(inputs, settings, cut))
         found = engine.compute("index", program, scanned, in_one_task=tasks == 1)
         engine.release(scanned)
+        excluded = excluded_hashes(rules, inputs.items if inputs.events_have_times and not inputs.carried else None)
         check_ids(Seen(engine, found, tasks, id_types), inputs, rules, preferences, cut)
 
     partitions = found.figures["partitions"]
@@ -175,11 +176,13 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
         dropped=dropped,
         last_event_age=latest,
         files_with_later_events=later_files,
-        excluded_hashes=hashes_of(rules.tables.get("excluded_users")),
+        excluded=excluded,
     )
     if inputs.items is not None and settings.input.items and settings.input.items.content_columns:
         with sql_settings(frames.spark, reading_settings(settings)):
-            dataset = with_content(dataset, inputs.items, settings)
+            dataset = with_content(
+                dataset, inputs.items.where(F.col("time").isNull() | (F.col("time") < cut)), settings
+            )
     return with_named_targets(dataset, rules, preferences, settings)
 
 

@@ -6,7 +6,7 @@ It has the pairs on the *kept* items, which are all that the model could recomme
 |---|---|
 | kept_events | `user_id`, `item_id`, `time`, `weight` and `repeats` of each such pair. Each user also has a row without an item, at the time when they were last active, and each kept item one without a user, at its birth. |
 | dropped_items | the `item_id` of the others. Who has consumed them is not known, so a refresh cannot show them. |
-| excluded_hashes | a short `hash` of each excluded user's id. Once a ban ends, that user's events are missing. |
+| excluded_users, excluded_items | a `hash` of each one's id. Their pairs are missing, which matters once a ban ends or an item changes hands. |
 """  # noqa: E501
 
 import json
@@ -26,7 +26,7 @@ from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY, IndexedLog, Partition
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Carried, Inputs, read_inputs, reading_settings
-from sparkugc.data.rules import hashes_of
+from sparkugc.data.rules import hashes_of, id_hash
 from sparkugc.engine.blocks import Array, Arrays, Block, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.frames import Frames
@@ -50,14 +50,16 @@ def condensed_tables(dataset: Dataset, kept: Blocks) -> dict[str, Rows]:
     }
     if kept.sources:
         tables["dropped_items"] = dataset.tabulate(_dropped_items, "item_id item", log.only("item_ids"), kept)
-    return tables | with_excluded(dataset.frames.spark, {}, dataset.excluded_hashes)
+    return tables | with_excluded(dataset.frames.spark, {}, dataset.excluded)
 
 
-def with_excluded(spark: SparkSession, tables: Mapping[str, Rows], hashes: Array) -> dict[str, Rows]:
-    """For a condensed log from which these users have also been taken."""
-    if not len(hashes := np.union1d(_excluded_hashes(tables), hashes).astype(np.int32)):
-        return dict(tables)
-    return {**tables, "excluded_hashes": spark.createDataFrame(pa.table({"hash": hashes})).coalesce(1)}
+def with_excluded(spark: SparkSession, tables: Mapping[str, Rows], hashes: Mapping[str, Array]) -> dict[str, Rows]:
+    """For a condensed log from which these users and items have also been taken."""
+    merged = {name: np.union1d(_hashes(tables, name), more) for name, more in hashes.items() if len(more)}
+    return {
+        **tables,
+        **{name: spark.createDataFrame(pa.table({"hash": each})).coalesce(1) for name, each in merged.items()},
+    }
 
 
 def describe_log(dataset: Dataset, inputs: Inputs, settings: Settings, dropped: Mapping[str, int]) -> dict[str, Any]:
@@ -71,7 +73,7 @@ def describe_log(dataset: Dataset, inputs: Inputs, settings: Settings, dropped: 
 
 def has_new_exclusions(dataset: Dataset, tables: Mapping[str, Rows]) -> bool:
     """Whether a user is excluded from this log whom the model with these tables may know."""
-    return not np.isin(dataset.excluded_hashes, _excluded_hashes(tables)).all()
+    return not np.isin(dataset.excluded.get("excluded_users", ()), _hashes(tables, "excluded_users")).all()
 
 
 def read_since(
@@ -85,7 +87,9 @@ def read_since(
     if described.get("settings") != _fingerprint(settings):
         return None
     events, cut = as_frame(tables["kept_events"]), described["cut"]
-    dropped = as_frame(tables["dropped_items"]) if "dropped_items" in tables else None
+    dropped, hashes = (
+        as_frame(tables[name]) if name in tables else None for name in ("dropped_items", "excluded_items")
+    )
     carried = Carried(
         events,
         cut,
@@ -93,20 +97,26 @@ def read_since(
         frozenset(described["finished_files"]),
         described["mean_weight"],
         dropped,
+        hashes,
     )
     inputs = read_inputs(spark, settings, given, carried)
-    if "excluded_hashes" in tables:
+    if "excluded_users" in tables:
         with sql_settings(spark, reading_settings(settings)), explained("input.excluded_users"):
             excluded = inputs.rules.get("excluded_users")
-            if excluded is None or not np.isin(_excluded_hashes(tables), hashes_of(excluded)).all():
+            if excluded is None or not np.isin(_hashes(tables, "excluded_users"), hashes_of(excluded, "user_id")).all():
                 return None
     return inputs
 
 
 def without_dropped(frames: Frames, inputs: Inputs, settings: Settings, cut: int) -> Inputs:
     """With the items table narrowed to kept and new items. A dropped item that has a new event counts as blocked."""
-    if not (carried := inputs.carried) or (dropped := carried.dropped_items) is None:
+    if not (carried := inputs.carried):
         return inputs
+    if carried.excluded_items is not None and inputs.items is not None:
+        hashed = inputs.items.select("item_id", id_hash("item_id"))
+        carried = replace(carried, unshown=[hashed.join(F.broadcast(carried.excluded_items), "hash").select("item_id")])
+    if (dropped := carried.dropped_items) is None:
+        return replace(inputs, carried=carried)
     spark = frames.spark
     with sql_settings(spark, reading_settings(settings)):
         with explained("input.interactions"):
@@ -115,9 +125,9 @@ def without_dropped(frames: Frames, inputs: Inputs, settings: Settings, cut: int
         items, rows = inputs.items, None
         if items is not None:
             with explained("input.items"):
-                named = frames.keep(
-                    named.union(items.where(F.col("time") >= carried.since).select("item_id")).distinct()
-                )
+                is_new = F.col("time") >= carried.since
+                new = items.where(is_new) if inputs.items_have_times else items.join(dropped, "item_id", "left_anti")
+                named = frames.keep(named.union(new.select("item_id")).distinct())
                 rows = items.count()
         else:
             named = frames.keep(named.distinct())
@@ -130,13 +140,16 @@ def without_dropped(frames: Frames, inputs: Inputs, settings: Settings, cut: int
     if items is not None:
         wanted = frames.lookup(named.join(frames.lookup(revived, size), "item_id", "left_anti"), size)
         items = items.join(wanted, "item_id", "left_semi")
-    return replace(inputs, events=events, items=items, carried=replace(carried, revived=revived, item_rows=rows))
-
-
-def _excluded_hashes(tables: Mapping[str, Rows]) -> Array:
-    return (
-        as_frame(tables["excluded_hashes"]).toArrow()["hash"].to_numpy() if "excluded_hashes" in tables else np.empty(0)
+    return replace(
+        inputs,
+        events=events,
+        items=items,
+        carried=replace(carried, unshown=[*carried.unshown, revived], item_rows=rows),
     )
+
+
+def _hashes(tables: Mapping[str, Rows], name: str) -> Array:
+    return as_frame(tables[name]).toArrow()["hash"].to_numpy() if name in tables else np.empty(0, np.int64)
 
 
 def _fingerprint(settings: Settings) -> str:

@@ -56,7 +56,7 @@ class Dataset:
     dropped: dict[str, int] = field(default_factory=dict)
     unusual_accounts: Sequence[Account] = ()
     files_with_later_events: Collection[str] = ()
-    excluded_hashes: Array = field(default_factory=partial(np.empty, 0))
+    excluded: Mapping[str, Array] = field(default_factory=dict)  # as `excluded_hashes` gives them
 
     @property
     def engine(self) -> SparkEngine:

@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import numpy as np
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.reading.faults import explained
@@ -68,11 +67,24 @@ def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFram
         log.warning("%s names no known %s. Its ids are like %r, the log's like %r.", setting, column, theirs, ours)
 
 
-def hashes_of(users: DataFrame | None) -> Array:
-    """Of 32 bits, which tell whether a list of users has changed, and not who is on it."""
-    if users is None:
-        return np.empty(0, np.int32)
-    return users.select("user_id").dropna().select(F.hash(F.col("user_id").cast("string"))).toArrow()[0].to_numpy()
+def excluded_hashes(rules: Rules, items: DataFrame | None) -> dict[str, Array]:
+    """Of the excluded users, and of their items among these, by the name of a table. They tell a later run what this
+    one has left out, without keeping the ids."""
+    if "excluded_users" not in rules.tables:
+        return {}
+    found = {"excluded_users": hashes_of(rules.tables["excluded_users"], "user_id")}
+    if items is not None:
+        found["excluded_items"] = hashes_of(rules.within("excluded_users", items, "creator_id"), "item_id")
+    return found
+
+
+def id_hash(column: str) -> Column:
+    """A user's has 32 bits, too few to single them out among all possible ids. Items are many more, and need 64."""
+    return (F.hash if column == "user_id" else F.xxhash64)(F.col(column).cast("string")).cast("long").alias("hash")
+
+
+def hashes_of(frame: DataFrame, column: str) -> Array:
+    return frame.dropna(subset=column).select(id_hash(column)).toArrow()["hash"].to_numpy()
 
 
 def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:

@@ -13,7 +13,7 @@ from sparkugc.engine.sparse import look_up
 from sparkugc.retrieval.tiles import unit_length
 
 # Of the text model's part of the vector, and of the site's own embedding's.
-WIDTH = 128
+WIDTH = 64
 SAMPLED_ITEMS = 20_000
 
 

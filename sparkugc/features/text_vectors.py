@@ -17,7 +17,7 @@ from sparkugc.engine.engine import Blocks
 from sparkugc.engine.sparse import find
 
 # A model's vectors, and those that runs have added since.
-CACHE_KINDS = ("text_vectors", "added_text_vectors")
+CACHE_KINDS = ("text_vectors", ADDED := "added_text_vectors")
 TEXTS_IN_A_BLOCK, TEXTS_IN_A_BATCH, MOST_TASKS = 2048, 64, 256
 # Its vector tells whether two models of one name are the same.
 PROBE = "Which of these two trains reaches the coast before noon?"
@@ -98,7 +98,7 @@ def _embed(model: TextModel, task: int, inbox: list[Block]) -> Iterator[Block]:
 
 
 def _assemble(partition: Partition) -> Iterator[Block]:
-    added = of_kind(partition.inbox, f"found/{CACHE_KINDS[1]}") + partition.received("embedded")
+    added = of_kind(partition.inbox, f"found/{ADDED}") + partition.received("embedded")
     for kind, blocks in zip(CACHE_KINDS, (partition.inbox, added), strict=True):
         if blocks:
             rows = joined(blocks)

@@ -37,7 +37,7 @@ def fingerprint(settings: Settings) -> dict[str, Any]:
 
 def content_settings(settings: Settings) -> dict[str, Any]:
     columns = settings.input.items.content_columns if settings.input.items else {}
-    return columns | settings.content.model_dump(exclude_none=True)
+    return {**columns, **settings.content.model_dump(exclude_none=True)}
 
 
 def lineage(log: IndexedLog, start: Figures | None, new_share: float) -> dict[str, Any]:

@@ -54,6 +54,11 @@ class TextVectors(NamedTuple):
     rows: Rows
     probe: list[int]  # of the text model that made them
 
+    @classmethod
+    def of(cls, stored: StoredModel) -> list[Self]:
+        rows = stored.tables.get("text_vectors")
+        return [] if rows is None else [cls("text_vectors", rows, stored.figures["text_probe"])]
+
 
 class Community:
     """A site's log as of one date, with the tables that follow from it.
@@ -166,10 +171,7 @@ class Community:
         if moment < self.cut:
             raise InputError(f"The time {moment.isoformat()} is before the model's, {self.cut.isoformat()}.")
         given = self._given | _checked_frames(interactions=interactions, items=items, **other_inputs)
-        chosen = self.settings.recommend
-        later = refreshed(
-            self.spark, self.settings, stored, moment, given, (), bool(chosen.similar_items or chosen.creators)
-        )
+        later = refreshed(self.spark, self.settings, stored, moment, given, (), bool(whole_log_tables(self.settings)))
         if days := self.settings.refresh.active_days:
             later.served = tables.Served(self.rows("recommendations"), days)
         return later
@@ -252,9 +254,7 @@ class Community:
             self._check_content(stored.figures)
             axes = tables.to_blocks(self.dataset, "content_axes", {"content_axes": stored.tables["content_axes"]})
             self.features.given += axes.with_figures(has_axes=True)
-        if "text_vectors" in stored.tables:
-            added = [TextVectors("text_vectors", stored.tables["text_vectors"], stored.figures["text_probe"]), *added]
-        self.use_text_vectors(added)
+        self.use_text_vectors([*TextVectors.of(stored), *added])
 
     def use_text_vectors(self, earlier: Sequence[TextVectors]) -> None:
         """Those that the same text model has made are not made again."""
@@ -354,8 +354,14 @@ def refreshed(
         community.close()
         log.info("Some list needs items that the model's pool lacks, so the log is read whole.")
     elif "cut" in stored.log or stored.figures.get("cut"):
-        log.info("The model holds no events that fit these settings and rules, so the log is read whole.")
+        log.info("What the night has stored does not serve these settings and rules, so the log is read whole.")
     return opened(None)
+
+
+def whole_log_tables(settings: Settings) -> list[str]:
+    """The lists that are switched on, and that a log without its dropped items cannot give."""
+    names = ("similar_items", "recommended_creators")
+    return [name for name in names if getattr(settings.recommend, LIST_TABLES[name].length)]
 
 
 def _checked_frames(**frames: DataFrame | None) -> dict[str, DataFrame]:

@@ -62,11 +62,25 @@ def check_sources(sizes: Mapping[str, int], newest: Record, current: Record, gat
         if not now and source in RULE_COLUMNS:
             if gates.empty_rules:
                 yield f"gates.empty_rules: input.{source} is empty. It had {then:,} rows in run {last['run_id']}."
-        elif now < (1 - gates.max_rows_drop) * then and then - now >= FEWEST_LOST_ROWS:
+        elif _has_shrunk(now, then, gates):
             yield (
                 f"gates.max_rows_drop: input.{source} has {now:,} {unit}, and had {then:,} in run {last['run_id']}. "
                 "Is its export whole?"
             )
+
+
+def check_new_events(record: RunRecord, earlier: Record, of_model: Mapping[str, int], gates: Gates) -> Iterator[str]:
+    """Those since the model's cut, against an earlier refresh's. Beside the condensed log their loss would not show."""
+    now, then = (counts["events"] - of_model["events"] for counts in (record.counts, earlier))
+    if record.events_before >= earlier["events_before"] and _has_shrunk(max(now, 0), then, gates):
+        yield (
+            f"gates.max_rows_drop: input.interactions has {max(now, 0):,} events since the night, and had {then:,} in "
+            f"run {earlier['run_id']}. Is its export whole?"
+        )
+
+
+def _has_shrunk(now: int, then: int, gates: Gates) -> bool:
+    return now < (1 - gates.max_rows_drop) * then and then - now >= FEWEST_LOST_ROWS
 
 
 def check_volume(dataset: Dataset, last: Record, settings: Settings) -> Iterator[str]:

@@ -244,11 +244,13 @@ def started(command: str, night: Night) -> Iterator[Run]:
                 raise
         workspace.clear()
         served_at = refreshed_at(output, publication.before, entry.run_date)
-        if "recommendations" in publication.tables and (served_at or this.has_lost_rows):
-            publish_refresh(output, Refresh(spark, settings, served_at or community.cut, night.force))
-        remove_excluded(output, settings, entry, night.force)
-        if settings.output.keep_days and command not in SIDE_COMMANDS:
-            remove_expired(output, settings.output.keep_days, entry, publication.before)
+        try:
+            if "recommendations" in publication.tables and (served_at or this.has_lost_rows):
+                publish_refresh(output, Refresh(spark, settings, served_at or community.cut, night.force), True)
+        finally:
+            remove_excluded(output, settings, entry, night.force)
+            if settings.output.keep_days and command not in SIDE_COMMANDS:
+                remove_expired(output, settings.output.keep_days, entry, publication.before)
 
 
 def read_community(night: Night, record: RunRecord) -> Community:

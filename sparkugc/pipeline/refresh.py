@@ -3,6 +3,7 @@
 from contextlib import closing
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
 
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
@@ -11,13 +12,12 @@ from sparkugc.config.loading import local_date
 from sparkugc.config.schema import Settings
 from sparkugc.data.build import micros
 from sparkugc.data.condensed import has_new_exclusions
-from sparkugc.data.log import MICROS_A_DAY
+from sparkugc.data.reading.inputs import reading_settings
 from sparkugc.engine.frames import Frames
-from sparkugc.engine.session import again_if_lost
+from sparkugc.engine.session import again_if_lost, sql_settings
 from sparkugc.engine.spark import as_frame
 from sparkugc.errors import InputError
 from sparkugc.models.tables import Served
-from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import MODEL, Entry, Manifest
 from sparkugc.output.model_store import StoredModel, load_model
 from sparkugc.output.output import Output, existing_output
@@ -25,13 +25,10 @@ from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import REFRESHES_KEPT, remove_old_refreshes
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
-from sparkugc.pipeline.api import Community, refreshed
+from sparkugc.pipeline.api import Community, refreshed, whole_log_tables
 from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
 from sparkugc.progress import log
-
-# These need all of a log. Where the condensed one lacks some, they start from the night's rows.
-WHOLE_LOG_TABLES = ("similar_items", "recommended_creators")
 
 
 @dataclass(frozen=True)
@@ -52,7 +49,7 @@ def refresh(asked: Refresh) -> None:
         publish_refresh(output, asked)
 
 
-def publish_refresh(output: Output, asked: Refresh) -> None:
+def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) -> None:
     """The caller holds the lock. Nothing goes to `_work`, where a killed night's results may be waiting."""
     settings, storage, manifest = asked.settings, output.storage, output.manifest()
     entry, record = new_run("refresh", settings, local_date(asked.at, settings.timezone))
@@ -66,8 +63,8 @@ def publish_refresh(output: Output, asked: Refresh) -> None:
         return
     stored, last = load_model(storage, origin), nights.newest("recommendations", day)
     log.info("Using the %s model of %s, from run %s.", stored.name, origin.run_date, origin.run_id)
-    wanted = [name for name in WHOLE_LOG_TABLES if getattr(settings.recommend, LIST_TABLES[name].length)]
-    reads_whole_log = any(not last or nights.newest(name, day) != last for name in wanted)
+    wanted, is_tonights = whole_log_tables(settings), last and last.run_date >= origin.run_date
+    reads_whole_log = any(not is_tonights or nights.newest(name, day) != last for name in wanted)
     added = added_text_vectors(storage, manifest)
     with (
         refreshed(asked.spark, settings, stored, asked.at, {}, added, reads_whole_log) as community,
@@ -79,7 +76,12 @@ def publish_refresh(output: Output, asked: Refresh) -> None:
         night, current = (
             read_record(output.table_writer, run) for run in (last, manifest.latest().get("recommendations"))
         )
-        gates.enforce(gates.check_sources(record.counts, night, current, settings.gates), asked.force)
+        # The night's own gates have just passed its sources.
+        current = night if ends_night else current
+        faults = gates.check_sources(record.counts, night, current, settings.gates)
+        if stored.log and current.get("starting_model") == origin.run_id and current["command"] == "refresh":
+            faults = chain(faults, gates.check_new_events(record, current, stored.log["uncounted"], settings.gates))
+        gates.enforce(faults, asked.force)
         if (days := settings.refresh.active_days) and (served := _served(output, manifest, origin, day)):
             community.served = Served(storage.stored_table(served.folder("recommendations")), days)
         for table in community.list_tables:
@@ -113,26 +115,28 @@ def refreshed_at(output: Output, manifest: Manifest, day: str) -> datetime | Non
 def _served(output: Output, manifest: Manifest, origin: Entry, day: str) -> Entry | None:
     """The lists that an idle user keeps: those being served, unless they come from an earlier model."""
     for run in (manifest.newest("recommendations", day), manifest.without_refreshes().newest("recommendations", day)):
-        if run and (
-            run.command != "refresh" or read_record(output.table_writer, run)["starting_model"] == origin.run_id
-        ):
-            return run
+        if run and run.run_date >= origin.run_date:
+            model = (
+                read_record(output.table_writer, run)["starting_model"] if run.command == "refresh" else origin.run_id
+            )
+            if model == origin.run_id:
+                return run
     return None
 
 
 def _add_from_night(
     publication: Publication, community: Community, stored: StoredModel, table: str, nightly: DataFrame
 ) -> None:
-    dataset, settings = community.dataset, community.settings
+    inputs, settings = community.inputs, community.settings
     with closing(Frames(community.spark, settings.broadcast_rows)) as frames:
         rules = current_bans(frames, settings, [nightly, as_frame(stored.tables["kept_events"])])
         if table == "similar_items":
             new = community.table(table).join(nightly.where("rank = 1"), "item_id", "left_anti")
             rows = without_banned(nightly, table, rules).drop("run_id").union(new).orderBy("item_id", "rank")
         else:
-            days = (micros(community.cut) - stored.log["cut"]) / MICROS_A_DAY
-            met = dataset.pairs.where(F.col("age") <= days).join(dataset.per_item(dataset.items), "item")
-            known = dataset.with_ids(met.select("user", "creator_id"))
+            with sql_settings(community.spark, reading_settings(settings)):
+                met = inputs.events.where(F.col("time") < micros(community.cut)).select("user_id", "item_id")
+                known = inputs.items and frames.keep(met.join(inputs.items, "item_id").select("user_id", "creator_id"))
             rows = without_banned(nightly, table, rules, known).drop("run_id")
         publication.add(table, rows)
 

@@ -59,7 +59,10 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
                     name: without_banned(as_frame(rows).drop("run_id"), name, rules)
                     for name, rows in model.tables.items()
                 }
-                hashes = hashes_of(rules.tables.get("excluded_users") if model.log else None)
+                named = {"excluded_users": "user_id", "excluded_items": "item_id"} if model.log else {}
+                hashes = {
+                    name: hashes_of(rules.tables[name], key) for name, key in named.items() if name in rules.tables
+                }
                 store_model(publication, replace(model, tables=with_excluded(spark, tables, hashes)))
         remove_excluded(output, settings, entry, force)
 

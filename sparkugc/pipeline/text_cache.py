@@ -2,22 +2,18 @@
 
 import json
 
+from sparkugc.features.text_vectors import ADDED
 from sparkugc.output.manifest import MODEL, Manifest
 from sparkugc.output.model_store import load_model
 from sparkugc.output.publication import Publication
 from sparkugc.output.storage import Storage
 from sparkugc.pipeline.api import Community, TextVectors
 
-ADDED = "added_text_vectors"
-
 
 def stored_text_vectors(storage: Storage, manifest: Manifest) -> list[TextVectors]:
     """A text's vector does not depend on the date, so those of the newest model serve any run."""
-    model = (run := manifest.newest(MODEL, "9999")) and load_model(storage, run)
-    found = []
-    if model and "text_vectors" in model.tables:
-        found.append(TextVectors("text_vectors", model.tables["text_vectors"], model.figures["text_probe"]))
-    return found + added_text_vectors(storage, manifest)
+    run = manifest.newest(MODEL, "9999")
+    return (TextVectors.of(load_model(storage, run)) if run else []) + added_text_vectors(storage, manifest)
 
 
 def added_text_vectors(storage: Storage, manifest: Manifest) -> list[TextVectors]:

@@ -1,6 +1,6 @@
 """The input tables under fixed column names, with ids of one type."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
@@ -60,9 +60,10 @@ class Carried:
     finished_files: Collection[str]  # ...and not at all from the files with these stamps
     mean_weight: float
     dropped_items: DataFrame | None
-    # Where it has dropped items: those of them that the input names again, and the rows of the whole items table.
-    revived: DataFrame | None = None
-    item_rows: int | None = None
+    excluded_items: DataFrame | None  # their `hash`
+    # Items in the input whose consumers it lacks, so that they may not be shown.
+    unshown: Sequence[DataFrame] = ()
+    item_rows: int | None = None  # of the whole items table, where only a part is indexed
 
 
 @dataclass(frozen=True)
@@ -167,7 +168,7 @@ def read_bans(spark: SparkSession, settings: Settings, user: DataType, item: Dat
 
 def _unfinished(spark: SparkSession, settings: Settings, files: Files | None, carried: Carried) -> list[DataFrame]:
     """The log's files that may hold an event which the condensed log lacks. None, if all must be opened."""
-    if not files:
+    if not files or not files.paths:
         return []
     names, paths = (
         settings.input.interactions,
@@ -188,7 +189,7 @@ def _open(spark: SparkSession, source: Source, name: str, files: Files | None) -
     keys, usual = list(named) or RULE_COLUMNS.get(name, ["user_id"]), OTHER_COLUMNS.get(name, {})
     others = [column for key, default in usual.items() if (column := getattr(source, key, None) or default)]
     if isinstance(source, Items):
-        others += [*filter(None, (source.category, source.tags, source.embedding)), *source.text]
+        others += [name for names in source.content_columns.values() for name in names]
     return open_source(spark, source, files, f"input.{name}", keys, others)
 
 
