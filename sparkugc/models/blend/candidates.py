@@ -32,6 +32,8 @@ PROPOSED = {
 LIKENESS_WEIGHT = 5
 # The same for content. Without times, popularity says far less of an item, and content may outweigh any.
 CONTENT_WEIGHT = (10, 50)
+# With times, vectors are searched among this many of the most trending items. Hardly any other would get in.
+SEARCHED_BY_VECTOR = 2**14
 NOT_PROPOSED = 255
 
 
@@ -112,9 +114,14 @@ class Sources:
         weight, documents = CONTENT_WEIGHT[not self.has_times], interests.documents
         queries = weight * interests.term_queries
         offer_by_terms(heaps["terms"], audience.personal, queries, documents, items, items["log_trend"])
-        vectors, queries = documents.vector[items["item"]], weight * interests.vector_queries
-        block = ItemBlock(items | {"vector": vectors, "bias": items["log_trend"]}, {}).only(vectors.any(axis=1))
-        if len(block.items["item"]):
+        rows, queries = np.flatnonzero(documents.vector.any(axis=1)[items["item"]]), weight * interests.vector_queries
+        if self.has_times:
+            rows = np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:SEARCHED_BY_VECTOR]])
+        if len(rows):
+            searched = {name: items[name][rows] for name in ("item", "creator", "log_trend")}
+            block = ItemBlock(
+                searched | {"vector": documents.vector[searched["item"]], "bias": searched["log_trend"]}, {}
+            )
             askers = audience.with_users(vector=queries, scored=queries.any(axis=1))
             self.factors.offer(heaps["content_vector"], askers, block)
 

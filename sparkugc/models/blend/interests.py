@@ -9,12 +9,12 @@ from scipy.sparse import csr_array, diags_array
 
 from sparkugc.data.tokens import FIELDS, field_of
 from sparkugc.engine.blocks import Array, Arrays
-from sparkugc.engine.compiled import compiled, compiled_unordered
+from sparkugc.engine.compiled import compiled, compiled_unordered, prefetch_row
 from sparkugc.engine.sparse import Ragged, find, row_starts
 from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH, authorship
 from sparkugc.retrieval.content import Documents, Vocabulary, likeness
 from sparkugc.retrieval.scan import ItemBlock
-from sparkugc.retrieval.tiles import dot, unit_length
+from sparkugc.retrieval.tiles import unit_length
 
 # A user's interests are the mean of their latest items. In their recent interests, each item counts this much less
 # than the one after it.
@@ -91,8 +91,7 @@ class Interests:
 
     def describe(self, out: Array, column: int, first: int, last: int, starts: Array, places: Array) -> None:
         """Write MATCH_SIGNALS from this column on, for the candidates of the users from `first` up to `last`."""
-        fields, profile = self._scratch
-        _match_terms(out, column, first, last, starts, places, self.histories, self.documents, fields, profile)
+        _match_terms(out, column, first, last, starts, places, self.histories, self.documents, *self._scratch)
         _match_vectors(
             out,
             column + 3 * FIELD_COUNT,
@@ -116,12 +115,12 @@ class Interests:
         return _most_alike(starts, places, own.starts, own.columns["place"], self.documents.balanced(self.vocabulary))
 
     @cached_property
-    def _scratch(self) -> tuple[Array, Array]:
-        """Each term's field, and a row of: its weight in a user's interests, in the recent ones, the user's items
-        that have it, and its share of the pool's."""
+    def _scratch(self) -> tuple[Array, Array, Array]:
+        """Each term's field, and a row of: its weight in a user's interests, in the recent ones, its lift,
+        and its share of the pool's."""
         profile = np.zeros((len(self.vocabulary.token), 4), np.float32)
         profile[:, 3] = self.vocabulary.share
-        return field_of(self.vocabulary.token).astype(np.uint8), profile
+        return field_of(self.vocabulary.token).astype(np.uint8), profile, np.empty((FIELD_COUNT, 5), np.float32)
 
 
 @compiled
@@ -137,56 +136,79 @@ def _most_alike(starts: Array, places: Array, own_starts: Array, own: Array, doc
     return found
 
 
-@compiled
+@compiled_unordered
 def _match_terms(
     out: Array, column: int, first: int, last: int, starts: Array, places: Array,
-    histories: Histories, documents: Documents, fields: Array, profile: Array,
+    histories: Histories, documents: Documents, fields: Array, profile: Array, sums: Array,
 ) -> None:  # fmt: skip
-    lengths, sums = np.empty((FIELD_COUNT, 2), np.float32), np.empty((FIELD_COUNT, 3), np.float32)
+    """`sums` is for a few numbers of each field."""
+    term_starts, terms, weights = documents.starts, documents.terms, documents.weights
     for row in range(first, last):
-        own = histories.documents[histories.starts[row] : histories.starts[row + 1]]
-        lengths[:] = 0
-        for position, document in enumerate(own):
-            for at in range(documents.starts[document], documents.starts[document + 1]):
-                term, weight = documents.terms[at], documents.weights[at]
-                for kind, added in enumerate((weight, weight * histories.recency[histories.starts[row] + position])):
-                    lengths[fields[term], kind] += (2 * profile[term, kind] + added) * added
-                    profile[term, kind] += added
-                profile[term, 2] += np.float32(1 / (len(own) + 1))
-        scales = 1 / np.sqrt(lengths + np.float32(1e-12))
+        begin, end = histories.starts[row], histories.starts[row + 1]
+        for field in range(FIELD_COUNT):
+            sums[field, 3] = sums[field, 4] = 1e-12
+        for entry in range(begin, end):
+            document = histories.documents[entry]
+            for at in range(term_starts[document], term_starts[document + 1]):
+                term, weight, recent = terms[at], weights[at], weights[at] * histories.recency[entry]
+                # The squared lengths grow as the terms are added.
+                sums[fields[term], 3] += (2 * profile[term, 0] + weight) * weight
+                sums[fields[term], 4] += (2 * profile[term, 1] + recent) * recent
+                profile[term, 0] += weight
+                profile[term, 1] += recent
+                profile[term, 2] += 1 / ((end - begin + 1) * profile[term, 3])
+        for field in range(FIELD_COUNT):
+            sums[field, 3], sums[field, 4] = sums[field, 3] ** -0.5, sums[field, 4] ** -0.5
         for entry in range(starts[row], starts[row + 1]):
             for field in range(FIELD_COUNT):
                 sums[field, 0] = sums[field, 1] = sums[field, 2] = 0
-            for at in range(documents.starts[places[entry]], documents.starts[places[entry] + 1]):
-                term, weight = documents.terms[at], documents.weights[at]
-                sums[fields[term], 0] += weight * profile[term, 0]
-                sums[fields[term], 1] += weight * profile[term, 1]
-                sums[fields[term], 2] = max(sums[fields[term], 2], profile[term, 2] / profile[term, 3])
-            line = entry - starts[first]
+            for spot in range(np.uint64(term_starts[places[entry]]), np.uint64(term_starts[places[entry] + 1])):
+                own = np.uint32(terms[spot])
+                sums[fields[own], 0] += weights[spot] * profile[own, 0]
+                sums[fields[own], 1] += weights[spot] * profile[own, 1]
+                sums[fields[own], 2] = max(sums[fields[own], 2], profile[own, 2])
+            signals = out[entry - starts[first], column:]
             for field in range(FIELD_COUNT):
-                out[line, column + 3 * field] = sums[field, 0] * scales[field, 0]
-                out[line, column + 3 * field + 1] = sums[field, 1] * scales[field, 1]
-                out[line, column + 3 * field + 2] = np.log(np.float32(1) + sums[field, 2]) if sums[field, 2] else 0
-        for document in own:
-            for term in documents.terms[documents.starts[document] : documents.starts[document + 1]]:
+                signals[3 * field] = sums[field, 0] * sums[field, 3]
+                signals[3 * field + 1] = sums[field, 1] * sums[field, 4]
+                signals[3 * field + 2] = np.log(np.float32(1) + sums[field, 2]) if sums[field, 2] else 0
+        for document in histories.documents[begin:end]:
+            for term in terms[term_starts[document] : term_starts[document + 1]]:
                 profile[term, 0] = profile[term, 1] = profile[term, 2] = 0
 
 
-@compiled_unordered
+@compiled
 def _match_vectors(
     out: Array, column: int, first: int, last: int, starts: Array, places: Array,
     histories: Histories, vectors: Array, appeal: Array,
 ) -> None:  # fmt: skip
+    """By one matrix product for each user, which is several times as fast as one for each pair of vectors."""
+    queries = np.empty((2 + COMPARED_ONE_BY_ONE, vectors.shape[1]), np.float32)
+    keys = np.empty((np.diff(starts[first : last + 1]).max(), vectors.shape[1]), np.float32)
     for row in range(first, last):
-        latest = min(histories.starts[row + 1], histories.starts[row] + COMPARED_ONE_BY_ONE)
-        for entry in range(starts[row], starts[row + 1]):
-            place, line, best = places[entry], entry - starts[first], np.float32(0)
-            for at in range(histories.starts[row], latest):
-                best = max(best, np.float32(dot(vectors, histories.documents[at], vectors, place)))
-            out[line, column] = dot(histories.mean, row, vectors, place)
-            out[line, column + 1] = dot(histories.recent_mean, row, vectors, place)
-            out[line, column + 2] = best
-            out[line, column + 3] = appeal[place]
+        own = histories.documents[histories.starts[row] : histories.starts[row + 1]][:COMPARED_ONE_BY_ONE]
+        candidates = places[starts[row] : starts[row + 1]]
+        queries[0], queries[1] = histories.mean[row], histories.recent_mean[row]
+        _gather(queries[2:], vectors, own)
+        _gather(keys, vectors, candidates)
+        products = queries[: 2 + len(own)] @ keys[: len(candidates)].T
+        best = np.zeros(len(candidates), np.float32)
+        for other in range(2, len(products)):
+            for entry in range(len(best)):
+                best[entry] = max(best[entry], products[other, entry])
+        for entry in range(len(best)):
+            line = starts[row] - starts[first] + entry
+            out[line, column], out[line, column + 1] = products[0, entry], products[1, entry]
+            out[line, column + 2], out[line, column + 3] = best[entry], appeal[candidates[entry]]
+
+
+@compiled_unordered
+def _gather(out: Array, vectors: Array, rows: Array) -> None:
+    for line in range(len(rows)):
+        prefetch_row(vectors, rows, line)
+        row = rows[line]
+        for column in range(out.shape[1]):
+            out[line, column] = vectors[row, column]
 
 
 @compiled_unordered
