@@ -7,7 +7,7 @@ INSTALL := -m pip install --quiet --only-binary :all: --no-binary pyspark
 PYTEST_ON_4_1 := JAVA_HOME="$(CURDIR)/build/java-for-4.1" build/spark-4.1/bin/python -m pytest
 SPARK_4_1 := build/spark-4.1/installed build/java-for-4.1
 
-.PHONY: demo test test-spark-4.1 test-lake test-failures test-cluster test-installs test-system install benchmark java python
+.PHONY: demo test test-spark-4.1 test-slow test-lake test-failures test-cluster test-installs test-system install benchmark java python
 .DELETE_ON_ERROR:
 
 demo: install
@@ -17,13 +17,16 @@ test: .venv/with-test | java
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
 test-spark-4.1: .venv/with-test $(SPARK_4_1)
 	$(PYTEST_ON_4_1) --numprocesses 2 --dist loadfile $(ARGS)
 
 # The system tests start real components on loopback, and take too long for every change.
-test-system: test-lake test-failures test-cluster test-installs
+test-system: test-slow test-lake test-failures test-cluster test-installs
+
+test-slow: .venv/with-test | java
+	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
 test-lake: .venv/with-test build/jars/4.3 build/jars/4.1 build/seaweedfs $(SPARK_4_1) | java
 	$(BIN)/pytest tests/system/test_lake.py $(ARGS)

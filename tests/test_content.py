@@ -15,15 +15,17 @@ from sparkugc import Community, InputError
 from sparkugc.config.loading import parse_settings
 from sparkugc.data.log import Partition
 from sparkugc.data.tokens import FIELDS, field_of, label_tokens, word_tokens
-from sparkugc.engine.blocks import Block
+from sparkugc.engine.blocks import Block, read_message
 from sparkugc.engine.engine import Blocks, InMemory
 from sparkugc.engine.sparse import Ragged, row_starts
 from sparkugc.features.cache import Features
 from sparkugc.features.content import content
 from sparkugc.features.text_vectors import TextModel
 from sparkugc.models.blend import interests
+from sparkugc.models.blend.fitting import fit_reranker
 from sparkugc.models.blend.pool_content import RIDGE, outside_content, predicted_audience
-from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH
+from sparkugc.models.blend.reranker import untrained
+from sparkugc.models.blend.signals import ALL_SIGNALS, MATCH_SIGNALS, USUAL_MATCH
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.content import FIELD_WEIGHTS, VECTOR_WEIGHT, Documents, Vocabulary, likenesses, offer_by_terms
 from sparkugc.retrieval.lists import finished_lists, impersonal_lists
@@ -262,6 +264,20 @@ def test_users_who_only_ask_get_topics_like_their_own(spark, columns):
     assert (similar.item_id != similar.similar_item_id).all()
 
 
+def test_the_reranker_keeps_the_content_that_tells_and_drops_the_rest():
+    rng, lists = np.random.default_rng(0), 800
+    signals = rng.standard_normal((lists * 20, len(ALL_SIGNALS))).astype(np.float16)
+    utility = (2 * signals[:, ALL_SIGNALS.index("tags_lift")] + rng.gumbel(size=len(signals))).reshape(lists, 20)
+    alike = {"has_candidates": True, "length": 20, "relevant": 1, "eligible": 20, "authorship": 0.1}
+    examples = {name: np.full(lists, value) for name, value in alike.items()} | {"fraction": rng.random(lists)}
+    examples |= {"signals": signals, "label": np.float32(utility == utility.max(axis=1, keepdims=True)).ravel()}
+    stored, _ = read_message(*fit_reranker(untrained(True, True), False, True, 0, [Block(0, "examples", 0, examples)]))
+    weights = {name: signal["linear"] for name, signal in stored["signals"].items()}
+    assert weights["tags_lift"] > 1
+    assert weights["text_cosine"] == weights["content_cosine"] == 0
+    assert weights["author_match"] == pytest.approx(2 * 30 / (30 + 0.1 * lists))
+
+
 def test_helpers_who_answer_anything_do_not_teach_that_to_the_askers():
     site = support_forum(1500, helpers=400)
     born = (pd.Timestamp("2024-01-01", tz="UTC") - site.items.created_at) / pd.Timedelta(days=1)
@@ -300,6 +316,7 @@ def test_bad_content_is_refused_as_the_input_is_read(spark, columns, photo, told
         Community(*log.frames(spark), settings={"input": {"items": columns}}, date="2024-01-01")
 
 
+@pytest.mark.slow
 def test_a_csv_export_and_a_later_broken_row_change_nothing(spark, tmp_path):
     log, columns = support_forum(12), {"tags": "labels", "embedding": "photo", "category": "forum"}
     log.items["labels"] = [["help", f"about {subject}"] for subject in log.items.forum]

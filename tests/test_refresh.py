@@ -141,6 +141,7 @@ def test_a_refresh_does_not_forget_the_mornings_events(site, capsys):
     assert refresh(conf) == 2
 
 
+@pytest.mark.slow
 def test_an_excluded_authors_post_that_changes_hands_goes_to_none_of_its_readers(spark, tmp_path):
     log = forum(days=3, users=12, posts_a_day=6, events_a_day=30)
     post, author = log.events[log.events.timestamp < DAY].merge(log.items)[["item_id", "creator_id"]].iloc[0]
@@ -182,6 +183,7 @@ def test_an_idle_user_keeps_their_list_less_what_is_forbidden(site):
         assert blocked not in new.item_id.values
 
 
+@pytest.mark.slow
 def test_refreshes_beside_the_nights(site, capsys):
     conf, out, _ = site
     first_night, ids = current(out)["run_id"], []
@@ -300,6 +302,7 @@ def test_a_time_is_the_sites_own(given, utc):
     assert run_time(given, "America/New_York") == pd.Timestamp(utc, tz="UTC")
 
 
+@pytest.mark.slow
 def test_the_day_on_which_the_clocks_go_back(spark, tmp_path):
     """Also the other models, epoch numbers in one file, a log without items, and a ban that ends."""
     log, hour = forum(days=4, users=30, events_a_day=400), pd.Timedelta(hours=1)
@@ -323,6 +326,7 @@ def test_the_day_on_which_the_clocks_go_back(spark, tmp_path):
     assert served(out).merge(events[events.timestamp < first + 23 * hour][PAIR]).empty
 
 
+@pytest.mark.slow
 def test_a_site_larger_than_the_pool_needs_only_the_pools_pairs(spark, tmp_path, monkeypatch, as_a_large_log):
     monkeypatch.setattr("sparkugc.models.blend.pool.POOL_ITEMS_WITH_TIMES", 70)
     log = forum(days=12, users=60, events_a_day=100)
@@ -363,6 +367,7 @@ def test_a_site_larger_than_the_pool_needs_only_the_pools_pairs(spark, tmp_path,
     assert_guarantees(served(out), log, NOON, top_n=20)
 
 
+@pytest.mark.slow
 def test_the_python_api_refreshes_like_the_command(spark, site):
     conf, out, log = site
     assert refresh(conf) == 0

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
-from itertools import starmap
+from itertools import accumulate, groupby, starmap
 from operator import or_
 from pathlib import Path
 from uuid import uuid4
@@ -34,6 +34,7 @@ from sparkugc.engine.workers import Inboxes, Reader, Reports, TableStep
 from sparkugc.progress import Progress
 
 BLOCK_SCHEMA = from_arrow_schema(SCHEMA)
+BYTES_FOR_A_TASK = 2**24
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,10 +129,9 @@ class SparkEngine(Engine):
             task = partial(workers.tabulate, rows.step, rows.inboxes, to_arrow_schema(rows.schema))
             return self._pending(partial(rows.rows, False), partial(workers.read_from, task, reader), Blocks())
         if isinstance(rows, StoredTable) and rows.files:
-            task = partial(workers.read_files, rows.files)
-            return self._pending(
-                partial(self._turns, len(rows.files)), partial(workers.read_from, task, reader), Blocks()
-            )
+            groups = _in_groups(rows.files)
+            task = partial(workers.read_files, groups)
+            return self._pending(partial(self._turns, len(groups)), partial(workers.read_from, task, reader), Blocks())
         return self._pending(partial(as_frame, rows), reader, Blocks())
 
     def tabulate(self, step: TableStep, schema: StructType, tasks: int, *inputs: Blocks) -> Table:
@@ -292,6 +292,13 @@ class _ByAddress(AccumulatorParam[Reports]):
     def addInPlace(self, value1: Reports, value2: Reports) -> Reports:
         value1.update(value2)
         return value1
+
+
+def _in_groups(files: list[Path]) -> list[list[Path]]:
+    """A table has a file for each partition, however small it is. A task for each would outlast the reading."""
+    ends = accumulate(file.stat().st_size for file in files)
+    by_task = groupby(zip(ends, files, strict=True), lambda each: each[0] // BYTES_FOR_A_TASK)
+    return [[file for _, file in group] for _, group in by_task]
 
 
 def _by_result(blocks: Blocks) -> dict[Kept | Pending, tuple[str, ...] | None]:

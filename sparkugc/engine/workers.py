@@ -51,9 +51,9 @@ def read_from(source: Callable[[Batches], Batches], reader: Reader, task: int, b
     return reader(task, source(batches))
 
 
-def read_files(files: Sequence[Path], turns: Batches) -> Batches:
-    for turn in decode(turns):
-        with pq.ParquetFile(files[turn.to]) as file:
+def read_files(groups: Sequence[Sequence[Path]], turns: Batches) -> Batches:
+    for path in (path for turn in decode(turns) for path in groups[turn.to]):
+        with pq.ParquetFile(path) as file:
             yield from file.iter_batches(use_threads=False)
 
 

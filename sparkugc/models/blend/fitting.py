@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from sparkugc.engine.blocks import Array, Block, joined, message
 from sparkugc.engine.discounts import discount, ideal_dcg
 from sparkugc.models.blend.reranker import AUTHOR_WEIGHT, HIDDEN_UNITS, Reranker
+from sparkugc.models.blend.signals import CONTENT_GROUPS
 from sparkugc.models.factors.optimizers import Adam
 
 CUTOFF = 10
@@ -41,9 +42,9 @@ class Examples:
             found[place] = discount(np.flatnonzero(hits[np.argsort(-scores, kind="stable")]), CUTOFF).sum()
         return found / ideal_dcg(self.relevant[lists], CUTOFF)
 
-    def loss(self, reranker: Reranker, lists: Array) -> float:
+    def loss(self, reranker: Reranker, lists: Array) -> Array:
         scored = ((hits, scores - scores.max()) for hits, scores in self._scored(reranker, lists))
-        return sum(np.log(np.exp(scores).sum()) - hits @ scores / hits.sum() for hits, scores in scored)
+        return np.array([np.log(np.exp(scores).sum()) - hits @ scores / hits.sum() for hits, scores in scored])
 
     def padded(self, lists: Array) -> tuple[Array, Array]:
         """Each list's entries as a row, and which of them are real."""
@@ -144,14 +145,30 @@ class Learner:
         everything = np.append(fitted, held)
         prior = self._standardised(self.start)
         linear = self._descend(prior, fitted, LINEAR_STEPS, LINEAR_RATE, prior)
+        if unhelpful := self._unhelpful_content(linear, held):
+            # Blank, they get no gradient, so their weights stay 0.
+            self.examples.signals[:, unhelpful] = 0
+            prior, linear = prior.without(unhelpful), linear.without(unhelpful)
         if len(fitted) >= FEWEST_FOR_HIDDEN:
-            deep = self._descend(self._with_hidden(linear), fitted, _steps(fitted, HIDDEN_EPOCHS), HIDDEN_RATE)
-            if self.examples.loss(deep, held) < self.examples.loss(linear, held):
+            deep = self._with_hidden(linear).without(unhelpful)
+            deep = self._descend(deep, fitted, _steps(fitted, HIDDEN_EPOCHS), HIDDEN_RATE)
+            if self.examples.loss(deep, held).sum() < self.examples.loss(linear, held).sum():
                 return deep, self._descend(deep, everything, _steps(everything, 2), HIDDEN_RATE / 3)
         return linear, self._descend(linear, everything, LINEAR_STEPS // 2, LINEAR_RATE / 2, prior)
 
     def fine_tuned(self, lists: Array) -> Reranker:
         return self._descend(self.start, lists, _steps(lists, WARM_EPOCHS), WARM_RATE) if len(lists) else self.start
+
+    def _unhelpful_content(self, reranker: Reranker, held: Array) -> list[int]:
+        """The signals of each kind of content that does not lower the loss by a standard error. On a small site,
+        their noise would make the lists worse."""
+        if not reranker.has_content or len(held) < FEWEST_LISTS:
+            return []
+        loss, found = self.examples.loss(reranker, held), []
+        for group in CONTENT_GROUPS:
+            gain = self.examples.loss(reranker.without(group), held) - loss
+            found += group if gain.mean() <= gain.std() / len(held) ** 0.5 else []
+        return found
 
     def _standardised(self, reranker: Reranker) -> Reranker:
         """The same ranking, from signals of mean 0 and spread 1."""

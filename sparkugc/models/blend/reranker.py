@@ -45,11 +45,14 @@ class Reranker(NamedTuple):
     def has_content(self) -> bool:
         return len(self.linear) > len(SIGNALS)
 
+    def without(self, signals: list[int]) -> "Reranker":
+        centre, spread, linear, hidden = (values.copy() for values in self[:4])
+        centre[signals], spread[signals], linear[signals], hidden[signals] = 0, 1, 0, 0
+        return self._replace(centre=centre, spread=spread, linear=linear, hidden=hidden)
+
     def with_author_weight(self, weight: float) -> "Reranker":
         """`author_match`, the last signal, then counts this much and nothing else."""
-        centre, spread, linear, hidden = (values.copy() for values in self[:4])
-        centre[-1], spread[-1], linear[-1], hidden[-1] = 0, 1, weight, 0
-        return self._replace(centre=centre, spread=spread, linear=linear, hidden=hidden)
+        return self.without([-1])._replace(linear=np.append(self.linear[:-1], np.float32(weight)))
 
     def to_json(self) -> dict[str, Any]:
         signals = {

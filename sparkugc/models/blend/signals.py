@@ -30,6 +30,16 @@ MATCH_SIGNALS = (
 # What a match is worth where no examples say.
 USUAL_MATCH = {"category_cosine": 1.0, "tags_cosine": 2.0, "text_cosine": 4.0, "content_cosine": 3.0}
 ALL_SIGNALS = (*SIGNALS, *(f"{source}_rank" for source in CONTENT_SOURCES), *MATCH_SIGNALS)
+# The places of the signals that the reranker keeps or drops together.
+CONTENT_GROUPS = [
+    [place for place, name in enumerate(ALL_SIGNALS) if name.startswith(prefixes)]
+    for prefixes in (
+        *FIELDS,
+        "terms",
+        "content_appeal",
+        ("content_vector", "content_cosine", "content_recent", "content_best"),
+    )
+]
 # In days. Shorter and longer spans are all alike.
 SHORTEST, LONGEST = 0.02, 3650
 LEAST_COUNT = 0.02
