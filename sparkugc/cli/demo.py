@@ -3,7 +3,7 @@
 import shlex
 import sys
 from argparse import Namespace
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import numpy as np
@@ -49,7 +49,7 @@ WHERE user_id = '{}' ORDER BY rank LIMIT 5"""
 QUERIES = {
     "The list of a user who reads about chess:": LIST_OF.format("chess-fan-2"),
     "And that of one who reads about baking:": LIST_OF.format("baking-fan-8"),
-    "The night, and the refresh that has brought in today's posts:": (
+    "The night, and the refresh that has brought in the posts since:": (
         "SELECT command, status, events_before, users, items, events FROM runs ORDER BY started_at"
     ),
 }
@@ -75,7 +75,8 @@ def main(options: Namespace, settings: Settings) -> None:
 
     settings = load_settings(conf)
     spark = start_spark(settings.spark)
-    pipeline.run(pipeline.Night(spark, settings, now.date(), force=True))
+    # So that the refresh has some hours to catch up on, even just after midnight.
+    pipeline.run(pipeline.Night(spark, settings, (now - timedelta(hours=6)).date(), force=True))
     refresh(Refresh(spark, settings, now, force=True))
     output = open_output(spark, settings)
     spark.read.parquet(escape_pattern(str(folder / places["items"]))).createOrReplaceTempView("items")

@@ -304,25 +304,23 @@ def test_the_bare_command_sets_up_delta_and_the_metastore_and_tells_no_secret(s3
     ("table_format", "place"),
     [
         ("parquet", {"database": "fresh", "path": "s3a://lake/fresh"}),
-        ("delta", {"path": "fresh"}),
-        pytest.param("iceberg", {"path": "fresh"}, marks=ICEBERG),
+        ("delta", {}),
+        pytest.param("iceberg", {}, marks=ICEBERG),
     ],
 )
-def test_refreshes_replace_the_date_and_leave_no_old_files(spark, tmp_path, monkeypatch, table_format, place):
-    monkeypatch.chdir(tmp_path)
-    conf, files = configuration(tmp_path, format=table_format, **place), []
+def test_refreshes_replace_the_date_and_leave_no_old_files(spark, tmp_path, table_format, place):
+    conf, files = configuration(tmp_path, format=table_format, **place or {"path": f"{tmp_path}/fresh"}), []
     settings = {"model__name": "blend", "input__items__category": "creator_id", "refresh__active_days": 0.2}
     assert command("run", conf, date=DAYS[2], **settings) == 0
     for hour in range(10, 15):
         assert command("refresh", conf, "--at", f"{DAYS[2]}T{hour}:00", **settings) == 0
-        files.append(len(list((tmp_path / "fresh/recommendations").rglob("*.parquet"))))
+        files.append(len(list((tmp_path / "fresh/recommendations").rglob("run_date=*/*.parquet"))))
     output = open_output(spark, load_settings(conf))
     manifest = output.manifest()
     for name in TABLE_NAMES:
         found = query_tables(output, f"SELECT run_id, count(*) FROM {name} GROUP BY run_id").collect()
         assert list(map(tuple, found)) == [(manifest.current.run_id, 90)]
-    assert set(output.storage.children("_runs")) - {"records"} == {
-        manifest.latest()["model"].run_id,
-        *manifest.refreshes[-2:],
-    }
-    assert files[-1] == files[-2] <= 3
+    # An object store may go on showing an empty folder.
+    stored = {run for run in output.storage.children("_runs") if output.storage.children(f"_runs/{run}/fallback")}
+    assert stored == {manifest.latest()["model"].run_id, *manifest.refreshes[-2:]}
+    assert files[-1] == files[-2] in ((0,) if place else (2, 3))
