@@ -20,9 +20,9 @@ from sparkugc.config.loading import parse_settings
 from sparkugc.data.log import MICROS_A_DAY, IndexedLog, Partition
 from sparkugc.data.tokens import label_tokens, word_tokens
 from sparkugc.engine.blocks import Block
-from sparkugc.engine.engine import Blocks, InMemory
+from sparkugc.engine.engine import InMemory
 from sparkugc.engine.sparse import find
-from sparkugc.features.cache import Features
+from sparkugc.features.cache import Features, Given
 from sparkugc.features.text_vectors import TextModel
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.scan import Audience, Order, rank_users
@@ -117,8 +117,8 @@ def replay(forum, first, days, periods, seed):
         before, night = night, forum.at(day)
         features = Features(night.log, settings)
         model = BLEND.fit(features, settings, model and moved(model, before, night, BLEND.starting_tables))
-        given = features.content.only("content_axes") if forum.content else Blocks()
-        given = given.with_figures(half_life=model.figures["half_life"], has_axes=True)
+        axes = features.content.only("content_axes") if forum.content else None
+        given = Given(half_life=model.figures["half_life"], content_axes=axes)
         today = forum.pairs[forum.pairs.time.between(day, day + 1, "left")]
         today = today.assign(day=day, hour=np.floor((today.time - day) * 24 + 1e-6))
         for hour in range(0, 24, min(periods)):

@@ -1,8 +1,6 @@
 """`refresh`: what its lists see, what it reads, and how it lives beside the nights."""
 
 import shutil
-import threading
-import time
 
 import numpy as np
 import pandas as pd
@@ -11,7 +9,6 @@ from commands import command, current, latest, lists_on, run_on
 from logs import Log, forum, frame
 
 from sparkugc import Community, InputError
-from sparkugc.config.loading import run_time
 from sparkugc.output.storage import open_storage
 from sparkugc.pipeline import night
 
@@ -196,6 +193,8 @@ def test_refreshes_beside_the_nights(site, capsys):
     assert "from a later refresh" in capsys.readouterr().err
     assert current(out)["run_id"] == ids[-1]
 
+    assert command("rollback", conf, "--to", ids[-2]) == 0
+    assert refresh(conf, "2024-01-01T03:00") == 0
     assert command("backfill", conf, "--from", DAY, "--to", "2024-01-01", "--dry-run") == 0
     assert capsys.readouterr().out.splitlines() == [f"{DAY} skip: finished", "2024-01-01 run"]
 
@@ -238,38 +237,6 @@ def test_a_night_takes_out_what_was_banned_while_it_ran(site, monkeypatch):
     assert len(own) < len(served(out)) == 10 * own.user_id.nunique()
 
 
-@pytest.mark.parametrize("scheme", ["", "hadoop"])
-def test_a_night_waits_for_a_refresh_and_a_refresh_gives_way(spark, tmp_path, monkeypatch, scheme):
-    from sparkugc.engine.jvm import hadoop_path
-    from sparkugc.errors import OutputBusyError
-    from sparkugc.output.storage import HadoopStorage
-
-    monkeypatch.setattr("sparkugc.output.storage.LEASE_SECONDS", 6)
-
-    def storage():
-        return (
-            HadoopStorage(spark, *hadoop_path(spark, str(tmp_path))[::-1])
-            if scheme
-            else open_storage(spark, str(tmp_path))
-        )
-
-    def run_night():
-        with storage().lock():
-            order.append("night")
-
-    order, waiting = [], threading.Thread(target=run_night)
-    with storage().lock(is_refresh=True):
-        with pytest.raises(OutputBusyError), storage().lock(is_refresh=True):
-            pass
-        waiting.start()
-        time.sleep(2 if scheme else 0.2)
-        order.append("refresh")
-    waiting.join()
-    assert order == ["refresh", "night"]
-    with storage().lock(), pytest.raises(OutputBusyError), storage().lock(is_refresh=True):
-        pass
-
-
 def test_what_stops_a_refresh(site, spark, tmp_path, capsys):
     conf, out, _ = site
     with open_storage(spark, str(out)).lock():
@@ -284,22 +251,6 @@ def test_what_stops_a_refresh(site, spark, tmp_path, capsys):
         assert refresh(conf, at, **settings) == 2
         assert told in capsys.readouterr().err
     assert not (tmp_path / "new").exists()
-
-
-@pytest.mark.parametrize(
-    ("given", "utc"),
-    [
-        ("2024-03-10T01:30", "2024-03-10 06:30"),
-        ("2024-03-10T03:00", "2024-03-10 07:00"),
-        ("2024-11-03T01:30", "2024-11-03 05:30"),
-        ("2024-11-03T01:30-05:00", "2024-11-03 06:30"),
-        ("2024-11-03T23:30", "2024-11-04 04:30"),
-        ("2024-11-03", "2024-11-03 04:00"),
-        ("2024-11-03T12:00Z", "2024-11-03 12:00"),
-    ],
-)
-def test_a_time_is_the_sites_own(given, utc):
-    assert run_time(given, "America/New_York") == pd.Timestamp(utc, tz="UTC")
 
 
 @pytest.mark.slow

@@ -21,7 +21,7 @@ from sparkugc.engine.serialization import from_column
 from sparkugc.errors import InputError
 
 SETTING = "input.items.embedding"
-# Splitting texts into words takes some twenty times their size.
+# Splitting texts into words takes far more memory than the texts do.
 TEXTS_AT_ONCE = 8192
 
 

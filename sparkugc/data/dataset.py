@@ -21,7 +21,7 @@ from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
 from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.ids import places_among, send_by_id
@@ -231,14 +231,14 @@ def _with_other_index(axis: Axis, other: str, count: str, send: Reader, partitio
 
 def _as_counted_pairs(axis: Axis, other: str, count: str, kind: str, partition: Partition) -> Iterator[Block]:
     ids = partition[ID_KINDS[axis]][f"{axis}_id"]
-    pieces = [Block(0, kind, 0, dict.fromkeys((axis, other, count), np.empty(0, np.int32)))]
+    pieces: list[Arrays] = [dict.fromkeys((axis, other, count), np.empty(0, np.int32))]
     for rows in partition.received("rows"):
         place = places_among(rows[f"{axis}_id"], ids)
         found = {axis: place + np.int32(partition.first(axis))} | {
             name: from_column(rows[name]) for name in (other, count)
         }
-        pieces.append(Block(0, kind, 0, select_rows(found, place >= 0)))
-    pairs = joined(pieces)
+        pieces.append(select_rows(found, place >= 0))
+    pairs = stacked(pieces)
     yield partition.block(kind, select_rows(pairs, pair_order(pairs[axis], pairs[other])))
 
 

@@ -1,7 +1,7 @@
 """Blocks: the bundles of arrays that tasks send to each other."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -42,10 +42,13 @@ def one(blocks: Iterable[Block], kind: str) -> Block:
 
 def joined(blocks: Iterable[Block]) -> Arrays:
     """The rows of blocks that have the same columns."""
-    given = list(blocks)
-    if len(given) == 1:
-        return given[0].arrays
-    return {name: _concatenated([block[name] for block in given]) for name in given[0].arrays}
+    return stacked([block.arrays for block in blocks])
+
+
+def stacked(tables: Sequence[Arrays]) -> Arrays:
+    if len(tables) == 1:
+        return tables[0]
+    return {name: _concatenated([table[name] for table in tables]) for name in tables[0]}
 
 
 def _concatenated(arrays: list[Array]) -> Array:

@@ -10,12 +10,11 @@ import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.data.build import build_dataset, first_events_of_day, micros, start_of
+from sparkugc.data.build import build_dataset, micros, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Block, select_rows
 from sparkugc.engine.discounts import discount
-from sparkugc.engine.engine import Blocks
 from sparkugc.engine.ids import places_among
 from sparkugc.engine.sparse import Ragged
 from sparkugc.evaluation.metrics import Measurement
@@ -38,16 +37,11 @@ def by_period(variants: Sequence[Variant], periods: Sequence[float]) -> list[Var
     ]
 
 
-def truth_of(protocol: Protocol, day: date) -> DataFrame:
-    """user_id, item_id, time. The protocol's own frames hold it."""
-    return first_events_of_day(protocol.dataset.frames, protocol.inputs, protocol.settings, day)
-
-
 def replay_day(
-    protocol: Protocol, night: Split, day: date, truth: DataFrame, variants: Sequence[Variant]
+    protocol: Protocol, night: Split, day: date, variants: Sequence[Variant]
 ) -> tuple[list[Measurement], list[TrainingHistory]]:
     """The models are fitted once, on the `night`'s log. The log of each later moment serves them all."""
-    settings, chosen = protocol.settings, protocol.settings.evaluate
+    settings, chosen, truth = protocol.settings, protocol.settings.evaluate, night.truth
     fitted = [
         recommender_for(each.settings.model.name).fit(
             night.features.on(night.dataset.log.scope(str(number))), each.settings
@@ -58,8 +52,8 @@ def replay_day(
         {name: tables.by_id(night.dataset, name, model.blocks) for name in recommender_for(model.name).ranking_tables}
         for model in fitted
     ]
-    frozen = {"half_life": night.features.trending.figures["half_life"], "has_axes": night.dataset.log.has_content}
-    axes = night.features.content.only("content_axes") if frozen["has_axes"] else Blocks()
+    half_life = night.features.trending.figures["half_life"]
+    axes = night.features.content.only("content_axes") if night.dataset.log.has_content else None
     spans = [_spans(day, settings.timezone, hours) for hours in chosen.refresh_hours]
     times, graded = pd.Series(truth.select("time").toArrow()["time"]), []
     for moment in sorted({moment for each in spans for moment in each}):
@@ -71,7 +65,7 @@ def replay_day(
             dataset = build_dataset(scope.engine, scope.frames, protocol.inputs, settings, moment)
             dataset = _for_users_of(events, dataset)
             features = protocol.features_of(dataset)
-            features.given += axes.with_figures(**frozen)
+            features.given = replace(features.given, half_life=half_life, content_axes=axes)
             for number, (variant, model, rows) in enumerate(zip(variants, fitted, stored, strict=True)):
                 blocks = tables.to_blocks(dataset, f"model_{number}", rows)
                 moved = Fitted(model.name, list(rows), blocks, model.figures, is_stored=True)

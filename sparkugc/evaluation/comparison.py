@@ -1,17 +1,17 @@
 """`evaluate`: every variant on every split."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
-from typing import Any
+from functools import cached_property, partial, reduce
+from typing import Any, NamedTuple
 
 import pandas as pd
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparkugc.evaluation import all_day, experiments
-from sparkugc.evaluation.metrics import Meter, tested_slice
+from sparkugc.evaluation.metrics import Measurement, Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
 from sparkugc.evaluation.variants import Variant, fit_and_score, label, model_variants, prepare, side_by_side
@@ -102,45 +102,45 @@ class Comparison:
         return frames
 
 
+class Repeat(NamedTuple):
+    """What one split gave."""
+
+    rows: list[Measurement]
+    histories: list[TrainingHistory]
+    tested: DataFrame  # slice, user_id, pairs
+    # Adds what only the first repeat is asked for, given its measurements.
+    add_experiments: Callable[[Comparison, pd.DataFrame], None] | None = None
+
+
 def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
     protocol.check_reaches(chosen.repeats - 1)
     comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap(), protocol.remedy)
-    variants, is_replayed = model_variants(protocol), protocol.name == "all_day"
-    named = all_day.by_period(variants, chosen.refresh_hours) if is_replayed else variants
+    variants = named = model_variants(protocol)
+    measure = _score_split
+    if protocol.name == "all_day":
+        named, measure = all_day.by_period(variants, chosen.refresh_hours), _replay_day
     measured: list[pd.DataFrame] = []
     tested: list[DataFrame] = []
     for repeat in range(chosen.repeats):
         with progress.stage(f"repeat {repeat}"), protocol.test_split(repeat) as split:
-            day, users, pairs = protocol.test_day(repeat), split.test_users, split.test_pairs
-            if is_replayed:
-                truth = all_day.truth_of(protocol, day)
-                users, pairs = truth.agg(F.count_distinct("user_id"), F.count("*")).collect()[0]
             described = {"repeat": repeat, "training pairs": split.dataset.log.pair_count}
-            described |= {"test users": users, "test pairs": pairs}
-            comparison.splits.append(described | ({"day": day} if protocol.is_by_day else {}))
-            if not pairs:
+            described |= {"test users": split.test_users, "test pairs": split.test_pairs}
+            comparison.splits.append(described | ({"day": protocol.test_day(repeat)} if protocol.is_by_day else {}))
+            if not split.test_pairs:
                 log.warning("Repeat %d has no test pairs, and is left out.", repeat)
                 continue
             # A seed of its own lets the luck of training show in the spread.
             seeded = [variant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for variant in variants]
-            if is_replayed:
-                prepare(split, seeded)
-                rows, histories = all_day.replay_day(protocol, split, day, truth, seeded)
-                of_users = truth.groupBy(F.lit("all").alias("slice"), "user_id").agg(F.count("*").alias("pairs"))
-            else:
-                meter, (ranks, histories) = Meter(split.dataset, chosen.cutoffs), _score_all(split, seeded, protocol)
-                rows, of_users = meter.accuracy(ranks) + meter.exposure(ranks), meter.tested_users(split.truth)
-            found = pd.DataFrame(rows).sort_values(["variant", "slice", "metric"])
-            tested.append(protocol.dataset.frames.keep(of_users))
+            result = measure(protocol, split, repeat, seeded)
+            found = pd.DataFrame(result.rows).sort_values(["variant", "slice", "metric"])
+            tested.append(protocol.dataset.frames.keep(result.tested))
             found["tested_slice"] = list(map(tested_slice, found.slice, found.users.notna(), strict=True))
             found = found.join(_test_counts(tested[-1]), "tested_slice")
             if not measured:
-                comparison.histories = {
-                    variant.label: history for variant, history in zip(named, histories, strict=True)
-                }
-                if chosen.exhibits and not is_replayed:
-                    _add_experiments(comparison, split, meter, protocol, variants, ranks, found)
+                comparison.histories = dict(zip((each.label for each in named), result.histories, strict=True))
+                if chosen.exhibits and result.add_experiments:
+                    result.add_experiments(comparison, found)
             measured.append(
                 found.assign(
                     repeat=repeat,
@@ -154,6 +154,19 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     comparison.tested = _test_counts(reduce(DataFrame.union, tested))
     protocol.dataset.frames.release(*tested)
     return comparison
+
+
+def _score_split(protocol: Protocol, split: Split, repeat: int, variants: list[Variant]) -> Repeat:
+    meter = Meter(split.dataset, protocol.settings.evaluate.cutoffs)
+    ranks, histories = _score_all(split, variants, protocol)
+    experiment = partial(_add_experiments, split, meter, protocol, variants, ranks)
+    return Repeat(meter.accuracy(ranks) + meter.exposure(ranks), histories, meter.tested_users(split.truth), experiment)
+
+
+def _replay_day(protocol: Protocol, split: Split, repeat: int, variants: list[Variant]) -> Repeat:
+    prepare(split, variants)
+    tested = split.truth.groupBy(F.lit("all").alias("slice"), "user_id").agg(F.count("*").alias("pairs"))
+    return Repeat(*all_day.replay_day(protocol, split, protocol.test_day(repeat), variants), tested)
 
 
 def _test_counts(tested: DataFrame) -> pd.DataFrame:
@@ -175,8 +188,8 @@ def _score_all(split: Split, variants: list[Variant], protocol: Protocol) -> tup
 
 
 def _add_experiments(
-    comparison: Comparison, split: Split, meter: Meter, protocol: Protocol,
-    variants: list[Variant], ranks: DataFrame, found: pd.DataFrame,
+    split: Split, meter: Meter, protocol: Protocol, variants: list[Variant], ranks: DataFrame,
+    comparison: Comparison, found: pd.DataFrame,
 ) -> None:  # fmt: skip
     dataset = split.dataset
     comparison.shared_items = experiments.shared_items(dataset, protocol.settings.seed)

@@ -9,13 +9,13 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import build_dataset, events_of_day, has_events_before, start_of
+from sparkugc.data.build import build_dataset, events_of_day, first_events_of_day, has_events_before, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.data.splits import expected_overlap, mark_test_pairs, training_part
 from sparkugc.engine.engine import Blocks
 from sparkugc.errors import InputError
-from sparkugc.features.cache import Features
+from sparkugc.features.cache import Features, Given
 from sparkugc.models import tables
 
 
@@ -25,7 +25,9 @@ class Split:
 
     dataset: Dataset
     features: Features
-    truth: DataFrame  # user, item: target users' pairs on items that may be shown, none of them in the training part
+    # user, item: target users' pairs on items that may be shown, none of them in the training part.
+    # Under all_day it is user_id, item_id, time: every pair that begins on the day.
+    truth: DataFrame
     test_users: int
     test_pairs: int
 
@@ -96,7 +98,9 @@ class Protocol:
     @contextmanager
     def test_split(self, repeat: int) -> Iterator[Split]:
         with self.dataset.scoped() as dataset:
-            if self.is_by_day:
+            if self.name == "all_day":
+                yield self._all_day(dataset, self.test_day(repeat))
+            elif self.is_by_day:
                 yield self._next_day(dataset, self.test_day(repeat))
             else:
                 yield self._drawn(dataset, dataset.pairs, repeat, "test")
@@ -117,11 +121,11 @@ class Protocol:
 
     def features_of(self, dataset: Dataset) -> Features:
         """For a part of the log. Every text is embedded once, for all parts."""
-        cached = Blocks(figures=self.features.given.figures)
+        cached = Blocks()
         if self.settings.content.model:
             vectors = tables.by_id(self.dataset, "text_vectors", self.features.text_vectors)
-            cached += tables.to_blocks(dataset, "text_cache", {"text_vectors": vectors})
-        return Features(dataset.log, self.settings, cached)
+            cached = tables.to_blocks(dataset, "text_cache", {"text_vectors": vectors})
+        return Features(dataset.log, self.settings, Given(self.features.given.text_probe, cached))
 
     @property
     def _share(self) -> float:
@@ -135,10 +139,20 @@ class Protocol:
         training = training_part(dataset, marked, seed + repeat, one_per_user=self.name == "leave_one_out")
         return self._split(training, marked.where("is_test"))
 
-    def _next_day(self, dataset: Dataset, day: date) -> Split:
-        training = build_dataset(
-            dataset.engine, dataset.frames, self.inputs, self.settings, start_of(day, self.settings.timezone)
+    def _before(self, dataset: Dataset, day: date) -> Dataset:
+        midnight = start_of(day, self.settings.timezone)
+        return build_dataset(dataset.engine, dataset.frames, self.inputs, self.settings, midnight)
+
+    def _all_day(self, dataset: Dataset, day: date) -> Split:
+        training, truth = (
+            self._before(dataset, day),
+            first_events_of_day(dataset.frames, self.inputs, self.settings, day),
         )
+        users, pairs = truth.agg(F.count_distinct("user_id"), F.count("*")).collect()[0]
+        return Split(training, self.features_of(training), truth, users, pairs)
+
+    def _next_day(self, dataset: Dataset, day: date) -> Split:
+        training = self._before(dataset, day)
         pairs = training.with_indices(events_of_day(dataset.frames, self.inputs, self.settings, day))
         if not self.settings.train.own_items:
             pairs = pairs.join(

@@ -56,10 +56,12 @@ def variant_for(protocol: Protocol, name: str) -> Variant:
 def model_variants(protocol: Protocol) -> list[Variant]:
     """Each model of `evaluate.models`, and each factor model at each of `evaluate.dimensions`."""
     found, settings = [], protocol.settings
-    allowed = [name for name in USUAL_VARIANTS if name != "trending" or protocol.name == "next_day"]
-    # Every model costs a ranking for each hour of each day.
-    allowed = list(dict.fromkeys(["trending", settings.model.name])) if protocol.name == "all_day" else allowed
-    for name in settings.evaluate.models or allowed:
+    if protocol.name == "all_day":
+        # Every model costs a ranking for each hour of each day.
+        usual: list[str] = list(dict.fromkeys(["trending", settings.model.name]))
+    else:
+        usual = [name for name in USUAL_VARIANTS if name != "trending" or protocol.is_by_day]
+    for name in settings.evaluate.models or usual:
         variant = variant_for(protocol, name)
         sizes = settings.evaluate.dimensions if variant.dimensions else None
         found += [variant.changed({"model.dimensions": size}) for size in sizes] if sizes else [variant]

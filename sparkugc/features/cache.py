@@ -1,6 +1,7 @@
 """One log's features, each computed once and only if something asks for it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from threading import Lock
 
@@ -18,14 +19,23 @@ from sparkugc.features.trending import trending
 FEATURE_TABLES = ("popularity", "coverage", "role_similarity", "cooccurrence")
 
 
+@dataclass(frozen=True)
+class Given:
+    """What is not worked out from the log."""
+
+    text_probe: Sequence[int] | None = None
+    text_vectors: Blocks = field(default_factory=Blocks)  # of earlier runs
+    # Of a stored model.
+    half_life: float | None = None
+    content_axes: Blocks | None = None
+
+
 class Features:
     """Any thread may ask for a feature. One that comes second waits for the first."""
 
-    def __init__(self, log: IndexedLog, settings: Settings, given: Blocks | None = None) -> None:
+    def __init__(self, log: IndexedLog, settings: Settings, given: Given | None = None) -> None:
         self.log, self._settings = log, settings
-        # What is not worked out here: the figure `text_probe`, earlier runs' text vectors, and with a stored model
-        # its `half_life` and, where it `has_axes`, its `content_axes`.
-        self.given = given or Blocks()
+        self.given = given or Given()
         self._made: dict[tuple[str, object], Blocks] = {}
         self._locks: dict[tuple[str, object], Lock] = {}
 
@@ -49,7 +59,7 @@ class Features:
 
     @property
     def trending(self) -> Blocks:
-        return self._once("trending", partial(trending, half_life=self.given.figures.get("half_life")), self.popularity)
+        return self._once("trending", partial(trending, half_life=self.given.half_life), self.popularity)
 
     @property
     def text_vectors(self) -> Blocks:
@@ -57,13 +67,12 @@ class Features:
             return Blocks()
         program = partial(text_vectors, TextModel(model, self._settings.train.device))
         # Even a small log has texts enough for every core.
-        return self._once("embed", program, self.given.only(*CACHE_KINDS), alone=False)
+        return self._once("embed", program, self.given.text_vectors.only(*CACHE_KINDS), alone=False)
 
     @property
     def content(self) -> Blocks:
-        program = partial(content, len(self.given.figures.get("text_probe") or ()))
-        axes = self.given.only("content_axes") if self.given.figures.get("has_axes") else Blocks()
-        return self._once("content", program, self.text_vectors, axes.with_figures(has_axes=bool(axes.sources)))
+        program = partial(content, len(self.given.text_probe or ()))
+        return self._once("content", program, self.text_vectors, *filter(None, [self.given.content_axes]))
 
     def cooccurrence(self, settings: NaiveBayes) -> Blocks:
         inputs = self.popularity, self.coverage if settings.panel < 1 else Blocks()

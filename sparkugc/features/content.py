@@ -5,6 +5,7 @@ from functools import partial
 from math import ceil
 
 import numpy as np
+from scipy.linalg import block_diag
 
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Array, Block, joined
@@ -17,16 +18,16 @@ WIDTH = 64
 SAMPLED_ITEMS = 20_000
 
 
-def content(width: int, log: IndexedLog, texts: Blocks, given_axes: Blocks) -> Blocks:
+def content(width: int, log: IndexedLog, texts: Blocks, given_axes: Blocks | None = None) -> Blocks:
     """`content` has `tokens` and a `vector` for each item. The vector has length 1, or is all zeros.
 
     `content_axes` is the matrix that shortens the vectors. `texts` has any `text_vectors`, of this `width`.
     """
     inputs, axes = (log.only("content"), texts.only("text_vectors")), given_axes
-    if not (is_given := given_axes.figures["has_axes"]):
+    if axes is None:
         axes = log.engine.keep("axes", log.engine.run(_find_axes, 1, log.run(partial(_sample, width), *inputs)))
     shortened = log.keep("content", partial(_shorten, width, log.engine.share(axes.only("content_axes"))), *inputs)
-    return shortened if is_given else shortened + axes
+    return shortened if given_axes else shortened + axes
 
 
 def _parts(own_width: int, text_width: int, partition: Partition, rows: Array | slice) -> list[Array]:
@@ -57,12 +58,9 @@ def _find_axes(partition: int, inbox: list[Block]) -> Iterator[Block]:
         spreads, axes = np.linalg.eigh((part - mean).T @ (part - mean) / max(len(part), 1))
         axes = axes[:, -WIDTH:] / max(spreads[-WIDTH:].sum(), 1e-6) ** 0.5
         maps.append(np.vstack([axes, -mean @ axes]))
+    matrix = block_diag(*maps).astype(np.float32)
     # No loop that reads the vectors need then allow for a width of 0.
-    matrix = np.zeros((sum(map(len, maps)), max(sum(each.shape[1] for each in maps), 1)), np.float32)
-    row = column = 0
-    for each in maps:
-        matrix[row : row + len(each), column : column + each.shape[1]] = each
-        row, column = row + len(each), column + each.shape[1]
+    matrix = matrix if matrix.shape[1] else np.zeros((len(matrix), 1), np.float32)
     yield Block(0, "content_axes", 0, {"row": np.arange(len(matrix), dtype=np.int32), "state": matrix})
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from sparkugc.config.schema import Recommend
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Axis, Partition
-from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.serialization import from_column
@@ -135,8 +135,6 @@ def _narrow(kept: Shared, partition: Partition) -> Iterator[Block]:
 
 
 def _as_matrix(name: str, task: int, batches: Batches) -> Iterator[Block]:
-    pieces = [
-        Block(0, "", 0, {key: from_column(rows[key]) for key in ("row", "state")}) for rows in filter(len, batches)
-    ]
+    pieces = [{key: from_column(rows[key]) for key in ("row", "state")} for rows in filter(len, batches)]
     if pieces:
-        yield Block(0, name, task, joined(pieces))
+        yield Block(0, name, task, stacked(pieces))

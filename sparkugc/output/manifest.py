@@ -98,7 +98,7 @@ class Manifest:
         """The one whose lists the date has."""
         return self._good()[day].get("recommendations") if day in self.refreshed else None
 
-    def after(self, run: Entry, tables: list[str]) -> Manifest:
+    def after(self, run: Entry, tables: list[str], restores_refresh: bool = False) -> Manifest:
         """With this run's tables in place of the date's earlier ones."""
         earlier = self.dates.get(run.run_date, {})
         if run.command == "exclude":
@@ -115,6 +115,8 @@ class Manifest:
         )
         if run.command == "refresh":
             refreshed[day], refreshes = refreshed.get(day, _lists(earlier)), (*refreshes, run.run_id)
+        elif restores_refresh:
+            refreshed[day] = refreshed.get(day, _lists(earlier))
         elif "recommendations" in tables and run.command != "rollback" and self.refresh_of(day):
             # Its lists are older than those being served, which stay until it has refreshed them.
             refreshed[day], entries, current = (

@@ -22,7 +22,7 @@ from sparkugc.errors import GateError, InputError
 from sparkugc.output.layout import JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
 from sparkugc.output.output import Output
-from sparkugc.output.runs import RunRecord
+from sparkugc.output.runs import RunRecord, is_of_refresh
 from sparkugc.progress import log
 
 TABLES_WITH_ID = {"user_id": ("recommendations", "user_vectors", "coverage"), "item_id": ("fallback", "popularity")}
@@ -74,7 +74,8 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
     publication = Publication(output, run, before)
     try:
         yield publication
-        after = before.withdrawing_after(output.last_date).after(run, publication.tables)
+        restores_refresh = is_of_refresh(table_writer, record.rolled_back_to, day)
+        after = before.withdrawing_after(output.last_date).after(run, publication.tables, restores_refresh)
         changed = _differing(before.dates.get(day, {}), after.dates[day])
         moved = _differing(before.latest(), after.latest())
         for table in changed:

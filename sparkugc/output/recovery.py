@@ -7,7 +7,7 @@ from dataclasses import replace
 from sparkugc.errors import InputError
 from sparkugc.output.layout import JOURNAL, TABLES
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
-from sparkugc.output.runs import read_record, recorded_runs, recorded_settings
+from sparkugc.output.runs import is_of_refresh, read_record, recorded_runs, recorded_settings
 from sparkugc.output.table_writers import TableWriter
 
 RUN_ID = re.compile(r"\d{8}T\d{6}-[0-9a-f]{8}")
@@ -32,5 +32,6 @@ def rebuilt_manifest(table_writer: TableWriter) -> Manifest:
         run, output = Entry(record["run_id"], days[record["run_id"]], record["command"]), recorded_settings(record)
         tables = [name for name in storage.children(run.folder()) if name in (*TABLES, MODEL)]
         place = {key: output.get("output", {}).get(key) or getattr(manifest, key) for key in ("format", "database")}
-        manifest = replace(manifest.after(run, tables), **place)
+        restores_refresh = is_of_refresh(table_writer, record.get("rolled_back_to"), run.run_date)
+        manifest = replace(manifest.after(run, tables, restores_refresh), **place)
     return manifest

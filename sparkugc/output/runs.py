@@ -110,6 +110,14 @@ def read_record(table_writer: TableWriter, run: Entry | None) -> dict[str, Any]:
     return pq.read_table(pa.BufferReader(table_writer.storage.read(_file(table_writer, run)))).to_pylist()[0]
 
 
+def is_of_refresh(table_writer: TableWriter, run_id: str | None, day: str) -> bool:
+    """Whether this run's lists are a refresh's, be it through rollbacks."""
+    record = read_record(table_writer, Entry(run_id, day, "")) if run_id else {}
+    return bool(record) and (
+        record["command"] == "refresh" or is_of_refresh(table_writer, record.get("rolled_back_to"), day)
+    )
+
+
 def recorded_settings(record: Mapping[str, Any]) -> dict[str, Any]:
     """As its release wrote them, so any key may be missing."""
     return json.loads(record.get("settings") or "{}")

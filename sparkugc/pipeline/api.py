@@ -1,11 +1,11 @@
 """DataFrames in, DataFrames out, on the caller's session. The commands are built on this."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from datetime import date as Date
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
@@ -15,28 +15,26 @@ from sparkugc.config.loading import local_date, parse_settings, run_date, run_ti
 from sparkugc.config.schema import Input, NaiveBayes, Settings
 from sparkugc.data.accounts import report_accounts
 from sparkugc.data.build import build_dataset, micros, start_of
-from sparkugc.data.condensed import condensed_tables, describe_log, read_since, without_dropped
+from sparkugc.data.condensed import without_dropped
 from sparkugc.data.reading.inputs import Inputs, read_inputs
-from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.session import count_tasks
-from sparkugc.engine.spark import Rows, SparkEngine, Table
+from sparkugc.engine.spark import SparkEngine, Table
 from sparkugc.engine.stores import Store
 from sparkugc.engine.versions import check_spark
 from sparkugc.errors import InputError, suggestion
 from sparkugc.evaluation.protocols import Protocol
-from sparkugc.features.cache import FEATURE_TABLES, Features
-from sparkugc.features.text_vectors import is_same_model
+from sparkugc.features.cache import FEATURE_TABLES, Features, Given
 from sparkugc.models import tables
 from sparkugc.models.base import Fitted
-from sparkugc.models.blend.older_history import OLDER_TABLES
 from sparkugc.models.registry import recommender_for
-from sparkugc.models.warm_start import content_settings, fingerprint
 from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.model_store import StoredModel
 from sparkugc.output.runs import RunRecord
 from sparkugc.pipeline.executors import check_device, probe_text_model
+from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
+from sparkugc.pipeline.stored_models import to_stored
 from sparkugc.progress import Progress, log
 from sparkugc.retrieval.ranker import Ranker
 
@@ -45,19 +43,6 @@ lazy from sparkugc.evaluation.comparison import Comparison, compare_models
 lazy from sparkugc.evaluation.tuning import Tuned, tune_models
 
 PROMISED_RECALL = 0.95
-# The stored tables of which a condensed log has a copy with its kept items alone, as kept_NAME.
-NARROWED = ("item_state", "item_totals", "cooccurrence", "text_vectors")
-
-
-class TextVectors(NamedTuple):
-    kind: str
-    rows: Rows
-    probe: list[int]  # of the text model that made them
-
-    @classmethod
-    def of(cls, stored: StoredModel) -> list[Self]:
-        rows = stored.tables.get("text_vectors")
-        return [] if rows is None else [cls("text_vectors", rows, stored.figures["text_probe"])]
 
 
 class Community:
@@ -93,8 +78,6 @@ class Community:
         try:
             with self.progress.stage("read"):
                 self.inputs = inputs or read_inputs(spark, self.settings, self._given)
-                if self.settings.content.model and self.inputs.items is None:
-                    raise InputError("content.model has no items table whose text it could embed.")
                 wanted = without_dropped(self._frames, self.inputs, self.settings, micros(self.cut))
                 dataset = build_dataset(self._engine.scope("read"), self._frames, wanted, self.settings, self.cut)
                 self.text_probe = probe_text_model(spark, self.settings)
@@ -103,10 +86,10 @@ class Community:
             raise
         report_accounts(() if self.inputs.carried else dataset.unusual_accounts)
         self.dataset = replace(dataset, log=replace(dataset.log, engine=self._engine))
-        self.features = Features(self.dataset.log, self.settings, Blocks(figures={"text_probe": self.text_probe}))
+        self.features = Features(self.dataset.log, self.settings, Given(self.text_probe))
         self.served: tables.Served | None = None
-        self._start: Fitted | None = None
-        self._stored: StoredModel | None = None
+        self.start: Fitted | None = None  # an earlier model for fitting to go on from
+        self.stored: StoredModel | None = None  # one that is used in place of fitting
 
     def table(self, name: str) -> DataFrame:
         """A table as `run` publishes it, without `run_id` and `run_date`."""
@@ -132,7 +115,7 @@ class Community:
     @cached_property
     def model(self) -> Fitted:
         check_device(self.spark, self.settings)
-        return recommender_for(self.settings.model.name).fit(self.features, self.settings, self._start)
+        return recommender_for(self.settings.model.name).fit(self.features, self.settings, self.start)
 
     @property
     def approximations(self) -> dict[str, float]:
@@ -153,8 +136,13 @@ class Community:
         return bool(self.inputs.carried and self.inputs.carried.dropped_items is not None)
 
     @property
+    def uses_content(self) -> bool:
+        is_wanted = self.settings.recommend.similar_items or recommender_for(self.model.name).uses_content(self.model)
+        return self.dataset.log.has_content and bool(is_wanted)
+
+    @property
     def embeds_text(self) -> bool:
-        return bool(self.text_probe) and self._uses_content
+        return bool(self.text_probe) and self.uses_content
 
     def refresh(
         self,
@@ -167,7 +155,7 @@ class Community:
 
         An input that is not given again is read again. The result must be closed before this one is.
         """
-        moment, stored = run_time(at, self.settings.timezone), self.stored_model()
+        moment, stored = run_time(at, self.settings.timezone), to_stored(self)
         if moment < self.cut:
             raise InputError(f"The time {moment.isoformat()} is before the model's, {self.cut.isoformat()}.")
         given = self._given | _checked_frames(interactions=interactions, items=items, **other_inputs)
@@ -209,92 +197,22 @@ class Community:
     def enter_in(self, record: RunRecord) -> None:
         """What the input held."""
         dataset, counts = self.dataset, dict(self.dataset.counts)
-        if self.inputs.carried and self._stored:
-            counts |= {name: counts[name] + count for name, count in self._stored.log["uncounted"].items()}
+        if self.inputs.carried and self.stored:
+            counts |= {name: counts[name] + count for name, count in self.stored.log["uncounted"].items()}
         log.info("%s: %s.", self.date, ", ".join(f"{counts[name]:,} {name}" for name in ("users", "items", "pairs")))
         if dataset.log.has_times:
             record.events_before = self.cut
             record.last_event_at = self.cut.astimezone(UTC) - timedelta(days=dataset.last_event_age)
         record.counts, record.dropped, record.stage_seconds = counts, dataset.dropped, self.progress.seconds
 
-    def stored_model(self, published: Collection[str] = ()) -> StoredModel:
-        """The model as it goes to the lake, less the tables that are there already, with the condensed log."""
-        if self._stored:
-            return self._stored
-        dataset, model, features = self.dataset, self.model, self.features
-        rows: dict[str, Rows] = {name: self.rows(name) for name in model.tables if name not in published}
-        figures = {**model.figures, "settings": fingerprint(self.settings)}
-        if self._uses_content:
-            rows |= tables.content_tables(dataset, features)
-            figures |= {"text_probe": self.text_probe, "embedding_width": dataset.log.embedding_width}
-        if not dataset.log.has_times:
-            return StoredModel(model.name, rows, figures)
-        condensed = recommender_for(model.name).condense(model, features, self.settings)
-        rows |= condensed_tables(dataset, condensed.only("kept"))
-        if condensed.sources:
-            blocks = model.blocks + (features.text_vectors if self.embeds_text else Blocks())
-            kept = tables.narrowed(dataset, blocks.only(*NARROWED), self._engine.share(condensed.only("kept")))
-            rows |= {f"kept_{name}": tables.by_id(dataset, name, kept) for name in NARROWED[: 3 + self.embeds_text]}
-            rows |= {name: tables.by_id(dataset, name, condensed) for name in OLDER_TABLES[: 2 + self._uses_content]}
-        described = describe_log(dataset, self.inputs, self.settings, condensed.figures)
-        return StoredModel(model.name, rows, figures, described | {"half_life": features.trending.figures["half_life"]})
-
-    def use_model(self, stored: StoredModel, added: Sequence[TextVectors] = ()) -> None:
-        """Rank with a model from the lake instead of fitting one."""
-        recommender, self._stored = recommender_for(stored.name), stored
-        wanted = {*recommender.ranking_tables, *(recommender.vector_tables if self.settings.recommend.creators else ())}
-        if self.has_dropped_items:
-            kept = {name: stored.tables[f"kept_{name}"] for name in NARROWED if f"kept_{name}" in stored.tables}
-            stored, wanted = (
-                replace(stored, tables={**stored.tables, **kept}),
-                {*recommender.ranking_tables, *OLDER_TABLES},
-            )
-        self.model = self._loaded(stored, wanted)
-        if recommender.uses_content(self.model):
-            self._check_content(stored.figures)
-            axes = tables.to_blocks(self.dataset, "content_axes", {"content_axes": stored.tables["content_axes"]})
-            self.features.given += axes.with_figures(has_axes=True)
-        self.use_text_vectors([*TextVectors.of(stored), *added])
-
-    def use_text_vectors(self, earlier: Sequence[TextVectors]) -> None:
-        """Those that the same text model has made are not made again."""
-        usable = {each.kind: each.rows for each in earlier if is_same_model(each.probe, self.text_probe)}
-        self.features.given += tables.to_blocks(self.dataset, "text_cache", usable)
-
-    def text_vectors(self, kind: str) -> Table:
-        return tables.by_id(self.dataset, kind, self.features.text_vectors)
-
-    def start_from(self, stored: StoredModel) -> None:
-        """Let fitting go on from an earlier date's model, if its settings fit."""
-        if stored.figures.get("settings") == fingerprint(self.settings):
-            self._start = self._loaded(stored, recommender_for(stored.name).starting_tables)
+    def enter_work_in(self, record: RunRecord) -> None:
+        """What the tables so far have counted and estimated."""
+        record.approximations = self.approximations
+        record.counts |= self.features.counts
 
     @property
     def _counting(self) -> NaiveBayes:
         return recommender_for(self.settings.model.name).counting(self.settings, self.dataset.log.items.count)
-
-    @property
-    def _uses_content(self) -> bool:
-        is_wanted = self.settings.recommend.similar_items or recommender_for(self.model.name).uses_content(self.model)
-        return self.dataset.log.has_content and bool(is_wanted)
-
-    def _check_content(self, figures: Mapping[str, Any]) -> None:
-        width, changed = self.dataset.log.embedding_width, None
-        if (then := figures["settings"]["content"]) != content_settings(self.settings):
-            changed = f"the content settings {then}"
-        elif not is_same_model(figures["text_probe"], self.text_probe):
-            changed = "another version of content.model"
-        elif width and figures["embedding_width"] not in (0, width):
-            changed = f"embeddings of {figures['embedding_width']:,} numbers, and not {width:,}"
-        if changed:
-            raise InputError(f"The stored model was trained with {changed}. Go back to that, or train anew with `run`.")
-
-    def _loaded(self, stored: StoredModel, wanted: Collection[str]) -> Fitted:
-        rows, blocks = {name: table for name, table in stored.tables.items() if name in wanted}, Blocks()
-        if rows:
-            with self.progress.stage("read model"):
-                blocks = tables.to_blocks(self.dataset, "stored_model", rows)
-        return Fitted(stored.name, list(rows), blocks, stored.figures, is_stored=True)
 
     def _lists(self, name: str) -> Table:
         chosen, dataset, key = self.settings.recommend, self.dataset, LIST_TABLES[name].length
@@ -318,50 +236,6 @@ class Community:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
-
-
-def refreshed(
-    spark: SparkSession,
-    settings: Settings,
-    stored: StoredModel,
-    at: datetime,
-    given: Mapping[str, DataFrame],
-    added: Sequence[TextVectors],
-    reads_whole_log: bool,
-) -> Community:
-    """The site as of `at`, with this model. Its condensed log stands for the earlier events wherever it can."""
-
-    def opened(inputs: Inputs | None) -> Community:
-        community = Community(settings=settings, spark=spark, inputs=inputs, at=at, **given)  # type: ignore[arg-type]
-        try:
-            community.features.given = community.features.given.with_figures(half_life=stored.log.get("half_life"))
-            community.use_model(stored, added)
-            if settings.refresh.active_days and not community.dataset.log.has_times:
-                raise InputError("refresh.active_days needs times, and the log has none. Drop it.")
-        except BaseException:
-            community.close()
-            raise
-        return community
-
-    check_device(spark, settings)
-    is_usable = (
-        stored.log and stored.log["cut"] <= micros(at) and not (reads_whole_log and "dropped_items" in stored.tables)
-    )
-    if is_usable and (inputs := read_since(spark, settings, given, stored.log, stored.tables)):
-        community = opened(inputs)
-        if not (stored.log["shows_dropped"] and community.ranker.may_run_short):
-            return community
-        community.close()
-        log.info("Some list needs items that the model's pool lacks, so the log is read whole.")
-    elif "cut" in stored.log or stored.figures.get("cut"):
-        log.info("What the night has stored does not serve these settings and rules, so the log is read whole.")
-    return opened(None)
-
-
-def whole_log_tables(settings: Settings) -> list[str]:
-    """The lists that are switched on, and that a log without its dropped items cannot give."""
-    names = ("similar_items", "recommended_creators")
-    return [name for name in names if getattr(settings.recommend, LIST_TABLES[name].length)]
 
 
 def _checked_frames(**frames: DataFrame | None) -> dict[str, DataFrame]:

@@ -34,6 +34,7 @@ from sparkugc.pipeline.api import Community
 from sparkugc.pipeline.bans import apply_new_bans, remove_excluded
 from sparkugc.pipeline.executors import check_device
 from sparkugc.pipeline.refresh import Refresh, publish_refresh, refreshed_at
+from sparkugc.pipeline.stored_models import start_from, to_stored, use_model, use_text_vectors
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors, stored_text_vectors
 from sparkugc.progress import log
 
@@ -81,7 +82,7 @@ def recommend(night: Night) -> None:
         stored = load_model(this.publication.storage, this.origin)
         log.info("Using the %s model of %s, from run %s.", stored.name, this.origin.run_date, this.origin.run_id)
         this.record.model, this.record.starting_model = stored.name, this.origin.run_id
-        this.community.use_model(stored, added_text_vectors(this.publication.storage, this.publication.before))
+        use_model(this.community, stored, added_text_vectors(this.publication.storage, this.publication.before))
         this.publish_lists()
         store_added_text_vectors(this.publication, this.community)
 
@@ -138,9 +139,9 @@ class Run:
         community, settings, record = self.community, self.night.settings, self.record
         record.model = settings.model.name
         if self.origin and settings.train.warm_start:
-            community.start_from(load_model(self.publication.storage, self.origin))
+            start_from(community, load_model(self.publication.storage, self.origin))
         if community.text_probe:
-            community.use_text_vectors(stored_text_vectors(self.publication.storage, self.publication.before))
+            use_text_vectors(community, stored_text_vectors(self.publication.storage, self.publication.before))
         used = recommender_for(settings.model.name).features_used(settings)
         for feature in used:
             self._in_turn(partial(self._add, feature))
@@ -155,7 +156,7 @@ class Run:
 
         @community.progress.stage("write model")
         def store() -> None:
-            store_model(self.publication, community.stored_model(published), published)
+            store_model(self.publication, to_stored(community, published), published)
 
         self._in_turn(store)
 
@@ -235,8 +236,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
                 finally:
                     this.writer.shutdown(cancel_futures=True)
                     finish_deleting()
-                    record.approximations = community.approximations
-                    record.counts |= community.features.counts
+                    community.enter_work_in(record)
             except Exception as error:
                 # The same run would fail the same way, or the disk needs the room.
                 if isinstance(error, InputError | TrainingError) or is_disk_full(error):

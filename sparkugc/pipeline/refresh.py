@@ -25,8 +25,9 @@ from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import REFRESHES_KEPT, remove_old_refreshes
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
-from sparkugc.pipeline.api import Community, refreshed, whole_log_tables
+from sparkugc.pipeline.api import Community
 from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
+from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
 from sparkugc.progress import log
 
@@ -64,10 +65,10 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
     stored, last = load_model(storage, origin), nights.newest("recommendations", day)
     log.info("Using the %s model of %s, from run %s.", stored.name, origin.run_date, origin.run_id)
     wanted, is_tonights = whole_log_tables(settings), last and last.run_date >= origin.run_date
-    reads_whole_log = any(not is_tonights or nights.newest(name, day) != last for name in wanted)
+    needs_all_items = any(not is_tonights or nights.newest(name, day) != last for name in wanted)
     added = added_text_vectors(storage, manifest)
     with (
-        refreshed(asked.spark, settings, stored, asked.at, {}, added, reads_whole_log) as community,
+        refreshed(asked.spark, settings, stored, asked.at, {}, added, needs_all_items) as community,
         publishing(output, entry, record) as publication,
     ):
         community.enter_in(record)
@@ -92,8 +93,7 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
                 else:
                     publication.add(table, community.rows(table))
         store_added_text_vectors(publication, community)
-        record.approximations = community.approximations
-        record.counts |= community.features.counts
+        community.enter_work_in(record)
         faults = gates.check_written_lists(publication, record, night, settings.gates, settings.recommend.top_n)
         gates.enforce(faults, asked.force)
         # Now, while the lists before these are still the tables' present state, so that those stay readable.

@@ -3,11 +3,13 @@
 import json
 
 from sparkugc.features.text_vectors import ADDED
+from sparkugc.models import tables
 from sparkugc.output.manifest import MODEL, Manifest
 from sparkugc.output.model_store import load_model
 from sparkugc.output.publication import Publication
 from sparkugc.output.storage import Storage
-from sparkugc.pipeline.api import Community, TextVectors
+from sparkugc.pipeline.api import Community
+from sparkugc.pipeline.stored_models import TextVectors
 
 
 def stored_text_vectors(storage: Storage, manifest: Manifest) -> list[TextVectors]:
@@ -27,5 +29,5 @@ def store_added_text_vectors(publication: Publication, community: Community) -> 
     """For a run that stores no model."""
     if community.embeds_text:
         storage, run = publication.storage, publication.run
-        storage.write_table(community.text_vectors(ADDED), run.folder(ADDED))
+        storage.write_table(tables.by_id(community.dataset, ADDED, community.features.text_vectors), run.folder(ADDED))
         storage.write(run.folder(f"{ADDED}.json"), json.dumps({"text_probe": community.text_probe}).encode())

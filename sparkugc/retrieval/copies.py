@@ -5,7 +5,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkugc.data.log import Partition
-from sparkugc.engine.blocks import Array, Arrays, Block, joined
+from sparkugc.engine.blocks import Array, Arrays, stacked
 from sparkugc.engine.ids import places_among
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists, offer_each, offer_ranking
@@ -30,10 +30,10 @@ def with_served_lists(
         for name in ("item", "because_item"):
             ids = served.arrays.get(f"{name}_id")
             rows[name] = np.full(len(chosen), -1, np.int32) if ids is None else _numbers(ids, catalogue)[chosen]
-        pieces.append(Block(0, "", 0, rows))
+        pieces.append(rows)
     if not pieces:
         return audience
-    rows = dict(joined(pieces))
+    rows = dict(stacked(pieces))
     return audience.with_rows(served=Ragged.sorted_from(rows.pop("row"), len(audience), rows, "rank"))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkugc.data.log import IndexedLog, Partition
-from sparkugc.engine.blocks import Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import Arrays, select_rows, stacked
 from sparkugc.engine.engine import Blocks
 from sparkugc.retrieval.copies import copy_lists, with_served_lists
 from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_users
@@ -64,6 +64,6 @@ def _listed(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalog
     for chosen, make in ((~is_copied, partial(rank_users, scorer)), (is_copied, copy_lists)):
         if len(rows := np.flatnonzero(chosen)):
             listed = make(order, audience.take(rows), catalogue)
-            pieces.append(Block(0, "", 0, listed | {"row": rows[listed["row"]]}))
-    listed = joined(pieces)
+            pieces.append(listed | {"row": rows[listed["row"]]})
+    listed = stacked(pieces)
     return select_rows(listed, np.argsort(listed["row"], kind="stable"))

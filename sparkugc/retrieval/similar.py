@@ -7,7 +7,7 @@ import numpy as np
 
 from sparkugc.config.schema import Recommend
 from sparkugc.data.log import IndexedLog, Partition
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import distinct_sorted, find
@@ -46,9 +46,7 @@ def similar_rows(
         # Squared, so that a chance word in common counts for little beside shared consumers.
         unlike[pair[len(anchor) :]] *= 1 - likeness.clip(0, 1) ** 2
         anchor, other, scores = (keys >> 32).astype(np.int32), keys.astype(np.int32), 1 - unlike
-        both = joined(
-            Block(0, "", 0, {name: each[name] for name in ("item", "item_id", "creator")}) for each in (others, pool)
-        )
+        both = stacked([{name: each[name] for name in ("item", "item_id", "creator")} for each in (others, pool)])
         others = select_rows(both, np.unique(both["item"], return_index=True)[1])
     anchors, rows = distinct_sorted(anchor)
     length, place = min(chosen.similar_items or 0, int(np.bincount(rows).max(initial=1))), find(others["item"], other)
@@ -107,8 +105,8 @@ def _by_content(
             "other": pool["item"][place],
             "likeness": likenesses(queries, row, documents, place),
         }
-        pieces.append(Block(0, "", 0, select_rows(pairs, pairs["own"] != pairs["other"])))
-    pairs = joined(pieces)
+        pieces.append(select_rows(pairs, pairs["own"] != pairs["other"]))
+    pairs = stacked(pieces)
     return pairs["own"], pairs["other"], pairs["likeness"]
 
 

@@ -25,7 +25,7 @@ def content_columns(names: Items, frame: DataFrame) -> list[Column]:
     if names.text:
         pieces = (F.substring(_text(frame, name, "text"), 1, MOST_CHARACTERS) for name in names.text)
         whole = F.substring(F.concat_ws("\n", *pieces), 1, MOST_CHARACTERS)
-        found["text"] = F.when(whole.rlike(r"\S"), F.make_valid_utf8(whole))
+        found["text"] = F.when(whole.rlike(r"\S"), whole)
     if names.embedding:
         found["embedding"] = _embedding(frame, names.embedding)
     return [column.alias(name) for name, column in found.items()]

@@ -14,12 +14,14 @@ from sparkugc.engine.sparse import Ragged, find, row_starts
 from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH, authorship
 from sparkugc.retrieval.content import Documents, Vocabulary, likeness
 from sparkugc.retrieval.scan import ItemBlock
-from sparkugc.retrieval.tiles import unit_length
+from sparkugc.retrieval.tiles import norms, unit_length
 
 # A user's interests are the mean of their latest items. In their recent interests, each item counts this much less
 # than the one after it.
 LATEST_ITEMS, DECAY = 300, 0.8
 COMPARED_ONE_BY_ONE = 16
+# A user's focus counts this many items of no subject, so that a few items make no specialist.
+BLANK_ITEMS = 3
 # A reason is one of the user's latest items, whose likeness is beyond what a common word gives.
 REASONS_AMONG, LEAST_RELATED = 64, 0.1
 FIELD_COUNT = len(FIELDS)
@@ -34,6 +36,7 @@ class Histories(NamedTuple):
     recency: Array
     mean: Array
     recent_mean: Array
+    focus: Array  # the mean's length before it was scaled to 1
 
 
 @dataclass(frozen=True)
@@ -65,14 +68,14 @@ class Interests:
         order, position = order[position < LATEST_ITEMS], position[position < LATEST_ITEMS]
         recency = (DECAY**position if has_times else np.ones(len(order))).astype(np.float32)
         starts, places, shape = row_starts(rows[order], count), places[order], (count, len(documents.vector))
-        means = (
-            unit_length(csr_array((weights, places, starts), shape) @ documents.vector)
-            for weights in (np.ones_like(recency), recency)
-        )
+        sums = [
+            csr_array((each, places, starts), shape) @ documents.vector for each in (np.ones_like(recency), recency)
+        ]
+        focus = (norms(sums[0]) / (np.diff(starts) + BLANK_ITEMS)).astype(np.float32)
         return cls(
             vocabulary,
             documents,
-            Histories(starts, places.astype(np.int32), recency, *means),
+            Histories(starts, places.astype(np.int32), recency, unit_length(sums[0]), unit_length(sums[1]), focus),
             content["appeal"],
             authorship(users["signals"]),
         )
@@ -182,7 +185,7 @@ def _match_vectors(
     out: Array, column: int, first: int, last: int, starts: Array, places: Array,
     histories: Histories, vectors: Array, appeal: Array,
 ) -> None:  # fmt: skip
-    """By one matrix product for each user, which is several times as fast as one for each pair of vectors."""
+    """By one matrix product for each user."""
     queries = np.empty((2 + COMPARED_ONE_BY_ONE, vectors.shape[1]), np.float32)
     keys = np.empty((np.diff(starts[first : last + 1]).max(), vectors.shape[1]), np.float32)
     for row in range(first, last):
@@ -199,7 +202,8 @@ def _match_vectors(
         for entry in range(len(best)):
             line = starts[row] - starts[first] + entry
             out[line, column], out[line, column + 1] = products[0, entry], products[1, entry]
-            out[line, column + 2], out[line, column + 3] = best[entry], appeal[candidates[entry]]
+            out[line, column + 2], out[line, column + 3] = best[entry], histories.focus[row] * products[0, entry]
+            out[line, column + 4], out[line, column + 5] = histories.focus[row], appeal[candidates[entry]]
 
 
 @compiled_unordered

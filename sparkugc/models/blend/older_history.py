@@ -10,7 +10,7 @@ import numpy as np
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined
 from sparkugc.engine.engine import Blocks, Shared
-from sparkugc.engine.sparse import Ragged, distinct_sorted, find, pair_order
+from sparkugc.engine.sparse import distinct_sorted, expand, find, pair_order
 from sparkugc.features.trending import decayed_counts
 from sparkugc.models.blend.candidates import followed
 from sparkugc.models.blend.signals import HALF_LIVES
@@ -78,7 +78,7 @@ def _sum_up(kept: Shared, partition: Partition) -> Iterator[Block]:
 
     # Of equal ties, those to the creators whose items the user met last.
     ties = followed(pairs)
-    row, latest = Ragged(ties.starts, {}).rows, np.full(len(ties.others), np.inf, np.float32)
+    row, latest = expand(ties.starts), np.full(len(ties.others), np.inf, np.float32)
     keys = (
         np.left_shift(users, 32, dtype=np.int64) | others
         for users, others in ((row, ties.others), (rows, pairs.columns["creator"]))

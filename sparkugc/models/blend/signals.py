@@ -25,7 +25,8 @@ SIGNALS = (*PAIR_SIGNALS, *ITEM_SIGNALS, *USER_SIGNALS)
 CONTENT_SOURCES = ("terms", "content_vector")
 MATCH_SIGNALS = (
     *(f"{field}_{measure}" for field in FIELDS for measure in ("cosine", "recent_cosine", "lift")),
-    "content_cosine", "content_recent_cosine", "content_best_cosine", "content_appeal", "author_match",
+    "content_cosine", "content_recent_cosine", "content_best_cosine", "content_product", "content_focus",
+    "content_appeal", "author_match",
 )  # fmt: skip
 # What a match is worth where no examples say.
 USUAL_MATCH = {"category_cosine": 1.0, "tags_cosine": 2.0, "text_cosine": 4.0, "content_cosine": 3.0}
@@ -37,7 +38,7 @@ CONTENT_GROUPS = [
         *FIELDS,
         "terms",
         "content_appeal",
-        ("content_vector", "content_cosine", "content_recent", "content_best"),
+        ("content_vector", "content_cosine", "content_recent", "content_best", "content_product", "content_focus"),
     )
 ]
 # In days. Shorter and longer spans are all alike.

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from sparkugc.data.log import IndexedLog, Partition
-from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, select_rows
+from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import Ragged, distinct_sorted, expand, find, row_starts
 from sparkugc.features.sample import is_sampled, sampled_share
@@ -104,8 +104,8 @@ def _send_sums(moments: Moments, index: Shared, earlier: Shared, partition: Part
     for moment, graph in enumerate(_graphs(moments, index, partition)):
         before = None if embeddings is None else embeddings[:, moment].astype(np.float32)
         sums = graph.weights.T @ user_means(graph, users["user"], users["vector"].astype(np.float32), before)
-        pieces.append(Block(0, "", 0, _in_transit(partition.log, items, moment, sums)))
-    rows = joined(pieces)
+        pieces.append(_in_transit(partition.log, items, moment, sums))
+    rows = stacked(pieces)
     return partition.to_items("sums", rows)
 
 
