@@ -19,6 +19,8 @@ WORK = {
     "runs": "whole runs against Spark ALS and implicit: each stage's time, memory, shuffle, disk and jobs, and quality",
     "refresh": "a refresh at noon on a timed site, against the peers' whole runs",
     "content": "a timed site's nights with and without content",
+    "rules": "a timed site's warm night with and without audiences, impressions and feeds",
+    "erasure": "erasing 100 users from seven nights, against one cold night",
     "stages": "top N, sim(u) and co-occurrence, warm, against implicit and plain Spark joins",
     "training": "the time to reach implicit's list quality, without Spark",
     "partitions": "quality, a task's rows and a round's bytes at 1 and 32 partitions, without Spark",

@@ -46,7 +46,7 @@ def indexed(user, item, creator, users, partitions=1, age=None, born=None, weigh
             "hidden": by_user(partition, none, {"item": none, "creator": none}),
             "works": by_user(partition, creator[made], {"item": np.int32(made), "age": born[made]}),
             "targets": {"user": own, "user_id": pa.array(own), "smoothing": np.full(len(own), np.nan)} | unblocked,
-            "items": {"creator": creator[held], "age": born[held]} | marks,
+            "items": {"creator": creator[held], "age": born[held], "idle": born[held]} | marks,
             "item_ids": {"item_id": pa.array(held), "creator_id": pa.array(creator[held], mask=creator[held] < 0)},
         }
         blocks += [Block(partition, kind, partition, arrays) for kind, arrays in tables.items()]

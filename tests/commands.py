@@ -16,7 +16,7 @@ def command(name, conf, *rest, date="2024-01-01", **settings):
             name,
             str(conf),
             *rest,
-            *(["--date", date] if name not in ("backfill", "rollback", "refresh") else []),
+            *(["--date", date] if name not in ("backfill", "rollback", "refresh", "erase") else []),
             *overrides,
         ]
     )

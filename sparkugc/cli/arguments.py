@@ -11,6 +11,7 @@ JOBS = {
     "recommend": "publish lists from the newest stored model",
     "backfill": "the nightly job for each date of a range",
     "rollback": "publish an earlier run's tables again",
+    "erase": "remove the users of input.erased_users, and their items, from all that is stored",
     "check": "validate the settings, the input and the executors, and estimate the cost",
     "evaluate": "compare models offline, and write a report",
     "tune": "search for better settings, and write them as TOML",
@@ -31,7 +32,7 @@ def build_parser() -> ArgumentParser:
         if name in GATED:
             redo = ", and run finished dates again" if name == "backfill" else ""
             command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
-        if name not in ("refresh", "backfill", "rollback"):
+        if name not in ("refresh", "backfill", "rollback", "erase"):
             command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
     commands.choices["refresh"].add_argument(
@@ -44,6 +45,7 @@ def build_parser() -> ArgumentParser:
     )
     backfill.add_argument("--dry-run", action="store_true", help="only print what would be run")
     commands.choices["rollback"].add_argument("--to", metavar="RUN_ID", required=True)
+    commands.choices["erase"].add_argument("--dry-run", action="store_true", help="only count what would be removed")
     sql = commands.choices["sql"]
     sql.add_argument("query", metavar="QUERY")
     sql.add_argument("--format", choices=["table", "csv"], default="table")

@@ -16,6 +16,7 @@ MAX_EMBEDDING = 4096
 MAX_ID_BYTES = 2048
 MAX_NAME, MAX_PATH, MAX_OPTIONS = 1000, 10_000, 100
 MAX_VARIANTS = 100
+MAX_AUDIENCES, MAX_FEEDS, MAX_GROUPS = 16, 20, 100
 MAX_GRID_VALUES = 100
 # Optuna lists every combination before the first trial.
 MAX_GRID_COMBINATIONS = 100_000
@@ -98,12 +99,20 @@ class Items(Source):
     tags: Name | None = None
     text: Annotated[list[Name], Field(max_length=MAX_OPTIONS), ONE_OR_SEVERAL] = []
     embedding: Name | None = None
+    audience: Name | None = None
 
     @property
     def content_columns(self) -> dict[str, list[str]]:
         """Those that are set, by their setting."""
         named = self.model_dump(include={"category", "tags", "text", "embedding"}, exclude_defaults=True)
         return {key: names if isinstance(names, list) else [names] for key, names in named.items()}
+
+
+class Impressions(Source):
+    user: Name = "user_id"
+    item: Name = "item_id"
+    time: Name = "timestamp"
+    time_format: Name | None = None
 
 
 class Input(Section):
@@ -113,7 +122,10 @@ class Input(Section):
     blocked_items: Source | None = None
     blocked_creators: Source | None = None
     excluded_users: Source | None = None
+    erased_users: Source | None = None
     target_users: Source | None = None
+    memberships: Source | None = None
+    impressions: Impressions | None = None
 
 
 class Output(Section):
@@ -183,10 +195,39 @@ class Recommend(Section):
     explain: bool = False
     max_per_creator: Count | None = None
     max_age_days: Days | None = None
+    max_idle_days: Days | None = None
+    max_impressions: Count = 3
+    cooldown_days: Days = 14
     active_days: Days | None = None
     similar_items: ListLength | None = None
     similar_min_users: int = Field(default=3, ge=2, lt=2**31)
     creators: ListLength | None = None
+
+
+class Feed(Section):
+    where: Place | None = None
+    group_by: Name | None = None
+    groups: int | None = Field(default=None, ge=1, le=MAX_GROUPS)
+    top_n: ListLength | None = None
+    max_per_creator: Count | None = None
+    max_age_days: Days | None = None
+    max_idle_days: Days | None = None
+    active_days: Days | None = None
+
+    @model_validator(mode="after")
+    def _groups_have_a_column(self) -> Self:
+        if self.groups and not self.group_by:
+            raise ValueError("groups needs group_by, the column whose values are the groups.")
+        return self
+
+    @property
+    def reads_items(self) -> bool:
+        return bool(self.where or self.group_by)
+
+    def over(self, usual: Recommend) -> Recommend:
+        """What the feed leaves unset is as for the main list."""
+        own = self.model_dump(exclude={"where", "group_by", "groups"}, exclude_none=True)
+        return usual.model_copy(update=own | {"explain": False})
 
 
 class Gates(Section):
@@ -262,6 +303,7 @@ class Settings(Section):
     train: Train = Train()
     naive_bayes: NaiveBayes = NaiveBayes()
     recommend: Recommend = Recommend()
+    feeds: dict[Name, Feed] = Field(default={}, max_length=MAX_FEEDS)
     refresh: Refresh = Refresh()
     gates: Gates = Gates()
     evaluate: Evaluate = Evaluate()

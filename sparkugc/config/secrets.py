@@ -43,7 +43,11 @@ def redact(text: str) -> str:
 
 
 def settings_json(settings: Settings) -> str:
-    return json.dumps(_without_secrets(settings.model_dump()))
+    """A query of erased users may spell out their ids."""
+    given = settings.model_dump()
+    if (erased := given["input"]["erased_users"]) and erased["query"]:
+        erased["query"] = HIDDEN
+    return json.dumps(_without_secrets(given))
 
 
 def settings_toml(settings: Settings) -> str:

@@ -22,7 +22,8 @@ class Assembly:
     own_items: bool
     window_days: float
     active_days: float | None
-    max_age_days: float
+    max_age_days: float | None
+    max_idle_days: float | None
     events_have_times: bool
 
 
@@ -43,7 +44,8 @@ def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Bloc
     works["age"], _ = _without_previews(assembly, works, gathered("met_works"))
     listed = held["listed"] & (held["created"] | was_met)
     marks = {"listed": listed, "allowed": listed & ~held["blocked"]}
-    marks["shown"] = marks["allowed"] & (held["age"] <= assembly.max_age_days)
+    ages = {"age": held["age"], "idle": np.minimum(held["idle"], held["age"])}
+    marks["shown"] = marks["allowed"] & is_fresh(ages, assembly.max_age_days, assembly.max_idle_days)
 
     idle = accounts["idle"].copy()
     np.minimum.at(idle, row, pairs["latest"])
@@ -62,7 +64,7 @@ def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Bloc
             works["creator"] - first, count, {n: works[n] for n in ("item", "age")}, "item"
         ).arrays,
         "targets": targets | unblocked | {"smoothing": np.full(size, np.nan)},
-        "items": {"creator": held["creator"], "age": held["age"]} | marks,
+        "items": {"creator": held["creator"]} | ages | marks,
         "item_ids": {name: held[name] for name in ("item_id", "creator_id")},
     }
     yield from (Block(partition, kind, partition, arrays) for kind, arrays in tables.items())
@@ -87,6 +89,10 @@ def assemble(assembly: Assembly, users: Ranges, partition: int, inbox: list[Bloc
         "digest": digest(*tables.values()),
     }
     yield message("summary", summary, partition)
+
+
+def is_fresh(items: Arrays, max_age_days: float | None, max_idle_days: float | None) -> Array:
+    return (items["age"] <= (max_age_days or inf)) & (items["idle"] <= (max_idle_days or inf))
 
 
 def digest(*tables: Arrays) -> str:

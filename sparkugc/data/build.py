@@ -19,6 +19,7 @@ from sparkugc.config.schema import Settings
 from sparkugc.data import log as indexed
 from sparkugc.data.accounts import Account
 from sparkugc.data.assembly import Assembly
+from sparkugc.data.audiences import count_audiences, with_audiences
 from sparkugc.data.checks import (
     Census,
     Seen,
@@ -30,13 +31,15 @@ from sparkugc.data.checks import (
 )
 from sparkugc.data.content import with_content
 from sparkugc.data.dataset import Dataset
+from sparkugc.data.feeds import with_feeds
+from sparkugc.data.impressions import with_impressions
 from sparkugc.data.indexing import AXES, index_log
 from sparkugc.data.log import KINDS, Axis, IndexedLog, Ranges
 from sparkugc.data.numbering import Owners
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Inputs, reading_settings
 from sparkugc.data.reading.listing import path_of
-from sparkugc.data.rules import Rules, excluded_hashes, keep_rules
+from sparkugc.data.rules import Rules, excluded_hashes, item_digest, keep_rules
 from sparkugc.data.scan import scan_blocked_items, scan_events, scan_items
 from sparkugc.data.spelling import without_missing_users
 from sparkugc.data.splits import sampled
@@ -83,8 +86,8 @@ def first_events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day:
             events = events.join(
                 inputs.items.select(F.col("creator_id").alias("user_id"), "item_id"), pair, "left_anti"
             )
-        if "excluded_users" in inputs.rules:
-            events = events.join(inputs.rules["excluded_users"], "user_id", "left_anti")
+        if inputs.excluded_users is not None:
+            events = events.join(inputs.excluded_users, "user_id", "left_anti")
         return frames.keep(events)
 
 
@@ -106,6 +109,11 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
     cut, id_types = micros(moment), {axis: _id_type(inputs, axis) for axis in AXES}
     with sql_settings(frames.spark, reading_settings(settings)):
         rules, preferences = keep_rules(frames, inputs.rules), inputs.preferences and frames.keep(inputs.preferences)
+        sizes, digests = rules.counts(), dict(rules.digests)
+        if "memberships" in rules.tables:
+            all_items = (inputs.carried and inputs.carried.all_items) or inputs.items
+            assert all_items
+            sizes |= count_audiences(all_items, rules)
         events, inputs = _scan_events(engine, inputs, rules, settings, cut)
         counts, dropped = check_events(census := Census.of(events), moment, settings)
         later_files = {path_of(frames.spark, uri) for uri in census.later_files}
@@ -116,6 +124,7 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
                     "items", engine.read(partial(scan_items, cut), _item_rows(inputs, rules, settings, cut))
                 )
             dropped |= check_item_rows(census := Census.of(items))
+            digests["items"] = items.totals("items")["digest"]
             scanned, work = scanned + items, work + indexed.WORK_OF_AN_ITEM * census.rows
         blocked = rules.tables.get("blocked_items"), *(inputs.carried.unshown if inputs.carried else ())
         if tables := [table for table in blocked if table is not None]:
@@ -163,11 +172,13 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
     )
     counts |= {"listed_items": found.figures["item"]["listed"]} if inputs.items is not None else {}
     counts |= {"preferences": preferences.count()} if preferences is not None else {}
-    counts |= rules.sizes | {"users": users.count, "items": log.items.count, "pairs": log.pair_count}
+    counts |= sizes | {"users": users.count, "items": log.items.count, "pairs": log.pair_count}
     if inputs.carried:
         carried = events.totals("carried")
         counts |= {"input_rows": counts["input_rows"] - carried["rows"], "events": carried["new_events"]}
-        counts |= {"listed_items": rows} if (rows := inputs.carried.item_rows) is not None else {}
+        with sql_settings(frames.spark, reading_settings(settings)), explained("input.items"):
+            if whole := inputs.carried.all_items:
+                counts["listed_items"] = whole.where("bad_row IS NULL").agg(F.count_distinct("item_id")).collect()[0][0]
         dropped = {cause: rows for cause, rows in dropped.items() if cause not in LEFT_OUT_OF_PAIRS}
     dataset = _described(log, frames, id_types, found.figures)
     dataset = replace(
@@ -177,13 +188,25 @@ def build_dataset(engine: SparkEngine, frames: Frames, inputs: Inputs, settings:
         last_event_age=latest,
         files_with_later_events=later_files,
         excluded=excluded,
+        ban_digests=digests,
     )
-    if inputs.items is not None and settings.input.items and settings.input.items.content_columns:
-        with sql_settings(frames.spark, reading_settings(settings)):
-            dataset = with_content(
-                dataset, inputs.items.where(F.col("time").isNull() | (F.col("time") < cut)), settings
-            )
-    return with_named_targets(dataset, rules, preferences, settings)
+    dataset = with_named_targets(dataset, rules, preferences, settings)
+    with sql_settings(frames.spark, reading_settings(settings)):
+        return _with_optional_inputs(dataset, inputs, rules, settings, cut)
+
+
+def _with_optional_inputs(dataset: Dataset, inputs: Inputs, rules: Rules, settings: Settings, cut: int) -> Dataset:
+    if (items := inputs.items) is not None and (names := settings.input.items):
+        if names.content_columns:
+            dataset = with_content(dataset, items.where(F.col("time").isNull() | (F.col("time") < cut)), settings)
+        if names.audience:
+            dataset = with_audiences(dataset, items, rules)
+    if settings.feeds:
+        dataset = with_feeds(dataset, items, settings)
+    if inputs.impressions:
+        with sql_settings(dataset.frames.spark, SCANNING):
+            dataset = with_impressions(dataset, inputs.impressions, settings.recommend, cut)
+    return dataset
 
 
 def _described(log: IndexedLog, frames: Frames, id_types: dict[Axis, DataType], figures: Any) -> Dataset:
@@ -213,7 +236,10 @@ def _assembly(inputs: Inputs, settings: Settings, cut: int) -> Assembly:
     if inputs.carried:
         # Its pairs no longer have their later events, so the window begins where the night's did, rounding apart.
         window = window * (1 + 1e-6) + (cut - inputs.carried.cut) / indexed.MICROS_A_DAY
-    limits = window, chosen.active_days, chosen.max_age_days or inf
+    active_days = chosen.active_days and max(
+        [chosen.active_days, *(each.active_days or 0 for each in settings.feeds.values())]
+    )
+    limits = window, active_days, chosen.max_age_days, chosen.max_idle_days
     return Assembly(train.own_items, *limits, inputs.events_have_times)
 
 
@@ -284,6 +310,7 @@ def _item_rows(inputs: Inputs, rules: Rules, settings: Settings, cut: int) -> Da
         (before_cut | F.lit(not inputs.items_have_times)).alias("created"),
         sampled(settings, "creator_id").alias("sampled"),
         "excluded",
+        item_digest(inputs.items, cut),
         *_faults(causes),
     )
 

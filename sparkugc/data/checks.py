@@ -10,7 +10,7 @@ from typing import NamedTuple
 from pyspark.sql import DataFrame
 from pyspark.sql.types import DataType
 
-from sparkugc.config.schema import Settings
+from sparkugc.config.schema import Feed, Recommend, Settings
 from sparkugc.data.log import Axis
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.data.rules import Rules, check_named_ids
@@ -87,9 +87,11 @@ def check_times_are_there(inputs: Inputs, settings: Settings) -> None:
     needing = {
         'model.name = "trending"': settings.model.name == "trending",
         "train.window_days": settings.train.window_days,
-        "recommend.active_days": settings.recommend.active_days,
-        "recommend.max_age_days": settings.recommend.max_age_days and not inputs.items_have_times,
     }
+    lists: dict[str, Recommend | Feed] = {f"feeds.{name}": feed for name, feed in settings.feeds.items()}
+    for name, chosen in {"recommend": settings.recommend, **lists}.items():
+        needing[f"{name}.active_days"], needing[f"{name}.max_idle_days"] = chosen.active_days, chosen.max_idle_days
+        needing[f"{name}.max_age_days"] = chosen.max_age_days and not inputs.items_have_times
     for setting, is_set in needing.items():
         if is_set and not inputs.events_have_times:
             raise InputError(f"{setting} needs times, and the log has none. Set input.interactions.time, or drop it.")
@@ -99,7 +101,7 @@ def nothing_to_learn(dropped: dict[str, int]) -> InputError:
     causes = {
         "own_item": "an author's on their own item (check input.items.creator, or set train.own_items = true)",
         "old_or_weightless": "older than train.window_days or of weight 0",
-        "excluded_user": "by or for one of input.excluded_users",
+        "excluded_user": "by or for one of input.excluded_users or input.erased_users",
     }
     found = [text for cause, text in causes.items() if cause in dropped] or [causes["excluded_user"]]
     return InputError(f"input.interactions: there is nothing to learn from. Every event is {', or '.join(found)}.")
@@ -123,7 +125,7 @@ def check_events(census: Census, cut: datetime, settings: Settings) -> tuple[dic
     _check_unit("input.interactions.time", census, faults)
     # A row without a time may belong after the cut, so it is weighed against the whole log.
     among = {cause: rows if cause in ("no_time", "malformed") else rows - later for cause in faults}
-    _report_faults(
+    report_faults(
         "input.interactions", {cause: (count, among[cause]) for cause, count in faults.items()}, census.examples
     )
     if not kept:
@@ -139,7 +141,7 @@ def check_item_rows(census: Census) -> dict[str, int]:
     if not census.rows:
         raise InputError("input.items is empty, so no item could be recommended. Check its path, table or query.")
     _check_unit("input.items.created_at", census, faults := dict(census.faults))
-    _report_faults("input.items", {cause: (count, census.rows) for cause, count in faults.items()}, census.examples)
+    report_faults("input.items", {cause: (count, census.rows) for cause, count in faults.items()}, census.examples)
     return {f"items_{cause}": count for cause, count in faults.items()}
 
 
@@ -210,7 +212,7 @@ def _warn_unless_misspelt(message: str, ids: DataFrame, others: DataFrame) -> No
     log.warning(message)
 
 
-def _report_faults(setting: str, faults: Mapping[str, tuple[int, int]], examples: Mapping[str, str]) -> None:
+def report_faults(setting: str, faults: Mapping[str, tuple[int, int]], examples: Mapping[str, str]) -> None:
     """`faults` has the rows of each cause, and the rows that they are weighed against."""
     time = f"{setting}.{'created_at' if setting == 'input.items' else 'time'}"
     for cause, (count, among) in sorted(faults.items(), key=lambda fault: fault[1], reverse=True):

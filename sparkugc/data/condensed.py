@@ -4,7 +4,7 @@ It has the pairs on the *kept* items, which are all that the model could recomme
 
 | table | rows |
 |---|---|
-| kept_events | `user_id`, `item_id`, `time`, `weight` and `repeats` of each such pair. Each user also has a row without an item, at the time when they were last active, and each kept item one without a user, at its birth. |
+| kept_events | `user_id`, `item_id`, `time`, `weight` and `repeats` of each such pair. Each user also has a row without an item, at the time when they were last active, and each kept item two without a user, at its birth and its last event. |
 | dropped_items | the `item_id` of the others. Who has consumed them is not known, so a refresh cannot show them. |
 | excluded_users, excluded_items | a `hash` of each one's id. Their pairs are missing, which matters once a ban ends or an item changes hands. |
 """  # noqa: E501
@@ -102,7 +102,7 @@ def read_since(
     inputs = read_inputs(spark, settings, given, carried)
     if "excluded_users" in tables:
         with sql_settings(spark, reading_settings(settings)), explained("input.excluded_users"):
-            excluded = inputs.rules.get("excluded_users")
+            excluded = inputs.excluded_users
             if excluded is None or not np.isin(_hashes(tables, "excluded_users"), hashes_of(excluded, "user_id")).all():
                 return None
     return inputs
@@ -122,13 +122,12 @@ def without_dropped(frames: Frames, inputs: Inputs, settings: Settings, cut: int
         with explained("input.interactions"):
             events = frames.keep(inputs.events.where(F.col("time").isNull() | (F.col("time") < cut)))
         named = events.select("item_id").union(carried.events.where("user_id IS NULL").select("item_id"))
-        items, rows = inputs.items, None
+        items = inputs.items
         if items is not None:
             with explained("input.items"):
                 is_new = F.col("time") >= carried.since
                 new = items.where(is_new) if inputs.items_have_times else items.join(dropped, "item_id", "left_anti")
                 named = frames.keep(named.union(new.select("item_id")).distinct())
-                rows = items.count()
         else:
             named = frames.keep(named.distinct())
         size = named.count()
@@ -144,7 +143,7 @@ def without_dropped(frames: Frames, inputs: Inputs, settings: Settings, cut: int
         inputs,
         events=events,
         items=items,
-        carried=replace(carried, unshown=[*carried.unshown, revived], item_rows=rows),
+        carried=replace(carried, unshown=[*carried.unshown, revived], all_items=inputs.items),
     )
 
 
@@ -158,7 +157,9 @@ def _fingerprint(settings: Settings) -> str:
         settings.input.interactions.model_dump(),
         settings.input.items and settings.input.items.model_dump(include={"item", "creator", "created_at"}),
         settings.train.model_dump(include={"own_items", "window_days"}),
-        [settings.seed, settings.timezone, settings.recommend.max_age_days],
+        [settings.seed, settings.timezone, settings.recommend.max_age_days, settings.recommend.max_idle_days],
+        settings.input.items and settings.input.items.audience,
+        {name: feed.model_dump(exclude={"top_n", "max_per_creator"}) for name, feed in settings.feeds.items()},
     ]
     return sha256(json.dumps(deciding).encode()).hexdigest()[:16]
 
@@ -192,11 +193,9 @@ def _events(partition: Partition) -> Iterator[Arrays]:
         yield named | {"time": _times(log, pairs["age"]), "weight": pairs["weight"], "repeats": pairs["events"]}
     users: dict[str, pa.Array] = partition["users"]
     yield {"user_id": users["user_id"]} | _marks(log, users["idle"])
-    kept = _is_kept(partition)
-    items = {"user_id": pa.nulls(len(ids), users["user_id"].type), "item_id": ids} | _marks(
-        log, partition["items"]["age"]
-    )
-    yield select_rows(items, kept)
+    items, kept = {"user_id": pa.nulls(len(ids), users["user_id"].type), "item_id": ids}, _is_kept(partition)
+    for ages in ("age", "idle"):
+        yield select_rows(items | _marks(log, partition["items"][ages]), kept)
 
 
 def _marks(log: IndexedLog, ages: Array) -> Arrays:

@@ -21,6 +21,7 @@ from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
 from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
+from sparkugc.data.reading.inputs import as_type
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
@@ -57,6 +58,7 @@ class Dataset:
     unusual_accounts: Sequence[Account] = ()
     files_with_later_events: Collection[str] = ()
     excluded: Mapping[str, Array] = field(default_factory=dict)  # as `excluded_hashes` gives them
+    ban_digests: Mapping[str, int] = field(default_factory=dict)  # of the rules and the items table, as they were read
 
     @property
     def engine(self) -> SparkEngine:
@@ -88,7 +90,7 @@ class Dataset:
     def from_pairs(self, rows: Rows, axis: Axis, other: str, count: str, kind: str) -> Blocks:
         """The same for a `count` of two users or two items, in order. The rows go to the `other` one, and back."""
         ids, keys = self.log.only(ID_KINDS[axis]), (f"{axis}_id", f"{other}_id")
-        onward = partial(_with_other_index, axis, other, count, self._addresser(axis, keys[0], "rows", keys))
+        onward = partial(_with_other_index, axis, other, count, self.addresser(axis, keys[0], "rows", keys))
         halfway = self.log.run(onward, self.addressed(rows, axis, "rows", keys, keys[1]), ids)
         return self.log.run(partial(_as_counted_pairs, axis, other, count, kind), halfway, ids)
 
@@ -102,7 +104,7 @@ class Dataset:
             rows = as_frame(rows).withColumns(
                 {name: F.col(name).cast("string").try_cast(id_type) for name in {key, f"{axis}_id"}}
             )
-        return self.engine.read(self._addresser(axis, key, kind, repeating), rows)
+        return self.engine.read(self.addresser(axis, key, kind, repeating), rows)
 
     def routed(self, frame: DataFrame, axis: Axis, kind: str) -> Blocks:
         """Rows that have the index, each in its partition, in no order. Every partition gets a block."""
@@ -114,7 +116,8 @@ class Dataset:
     def with_pairs(self, pairs: DataFrame) -> Dataset:
         """The same users and items, as a log without times. `pairs` is like this one's, and has `held_out`."""
         kept = self.log.keep("pairs", _as_pairs, self.routed(pairs, "user", "rows"))
-        return replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0))
+        # A held-out pair was consumed, however often it had been shown.
+        return replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0).replacing("cooled", Blocks()))
 
     @cached_property
     def users(self) -> DataFrame:
@@ -165,7 +168,12 @@ class Dataset:
     def per_item(self, frame: DataFrame) -> DataFrame:
         return self.frames.lookup(frame, self.log.items.count)
 
-    def _addresser(self, axis: Axis, key: str, kind: str, repeating: Collection[str]) -> Reader:
+    def typed(self, frame: DataFrame) -> DataFrame:
+        """With `user_id` and `item_id` of this log's types. An id that does not fit becomes null."""
+        return frame.withColumns({f"{axis}_id": as_type(f"{axis}_id", kind) for axis, kind in self.id_types.items()})
+
+    def addresser(self, axis: Axis, key: str, kind: str, repeating: Collection[str] = ()) -> Reader:
+        """What `addressed` runs in each task."""
         filled = np.flatnonzero(np.diff(self.log.ranges(axis).starts)).tolist()
         return partial(_address_by_id, key, kind, repeating, self.first_ids[axis][1:], filled)
 

@@ -10,9 +10,13 @@ of the users and a range of the items, and always these blocks, even if they are
 | hidden | `starts`, `item` and `creator` in the same way, of what a user has consumed but no model learns from |
 | works | `starts`, `item` and `age` in the same way, of what a user has created |
 | targets | who gets a list, in the order of `user_id`: `user`, their own `smoothing` or NaN, and the creators whom they have `blocked`, in order from `blocked_starts` |
-| items | of each item in the range: `creator`, `age`, and three narrowing marks: `listed` in the items table, `allowed` as it is not blocked, and `shown` as it is not too old |
+| items | of each item in the range: `creator`, `age`, the days for which it has been `idle`, and three narrowing marks: `listed` in the items table, `allowed` as it is not blocked, and `shown` as it is fresh enough. With audiences also the keys of those that it requires, as `audiences`, and the `scale` from the smallest of them to all users. |
 | item_ids | `item_id` and `creator_id` of each item in the range |
 | content | only if the items have any: each one's `tokens`, the site's `embedding`, and for a text model its `text` |
+| memberships | only with audiences: some `user_id`, and from their `starts` the sorted keys of each one's `audience` |
+| cooled | only with impressions, and where there are any: in the same way, each `item` that a user has been shown too often |
+| feed_items/N | only if feed N reads the items table: whether each item `matches`, its `group`, and the group's `key` |
+| feed_targets | only with feeds: like `targets`, for the feed that has the most |
 
 Ids are Arrow arrays. Starts are int64, indices and `events` int32, a pair's weight and age float32, and the other numbers float64.
 An age is in days before the cut, and infinite where there is no time. A pair's is that of its first event, and an
@@ -33,7 +37,10 @@ from sparkugc.engine.sparse import Ragged, look_up
 
 SECONDS_A_DAY = 86_400
 MICROS_A_DAY = SECONDS_A_DAY * 10**6
-KINDS = ("users", "pairs", "hidden", "works", "targets", "items", "item_ids", "content")
+KINDS = (
+    "users", "pairs", "hidden", "works", "targets", "items", "item_ids",
+    "content", "memberships", "cooled", "feed_items", "feed_targets",
+)  # fmt: skip
 # In events. A user costs as much as about 20 of them, mostly for their list, and an item as 4.
 WORK_OF_A_USER, WORK_OF_AN_ITEM = 20, 4
 # Less work than the first does not repay the stages that join partitions. The second bounds a task's memory.
@@ -96,6 +103,7 @@ class IndexedLog:
     # Whole days without any event or new item, just before the cut. Freshness is measured from their start.
     idle_days: int = 0
     items_are_undated: bool = False  # there is an items table, without times
+    has_audiences: bool = False
     has_content: bool = False
     embedding_width: int = 0  # of the site's own
 

@@ -87,6 +87,7 @@ def number_items(owners: Owners, owner: int, inbox: list[Block]) -> Iterator[Blo
         "creator": creator,
         "age": age,
         "stated_age": stated,
+        "idle": -greatest(of_event, -events["latest"], -np.inf),
         "is_early": is_early,
         "created": created,
         "listed": listed | (not owners.has_items_table),

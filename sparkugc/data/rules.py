@@ -1,13 +1,14 @@
 """The site's rules: who is left out, who gets a list, and what a list may hold."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import reduce
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.reading.faults import explained
-from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.data.reading.inputs import EXCLUSIONS, RULE_COLUMNS
 from sparkugc.data.spelling import compare_spelling, example_of
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
@@ -21,6 +22,15 @@ class Rules:
     tables: dict[str, DataFrame]
     sizes: dict[str, int]
     as_given: dict[str, DataFrame]  # with the rows whose ids do not fit the log's type
+    digests: dict[str, int]  # each differs whenever its source's rows do
+
+    def counts(self, names: Iterable[str] = RULE_COLUMNS) -> dict[str, int]:
+        """The rows of those of these sources that are set."""
+        return {name: self.sizes[name] for name in names if name in self.as_given}
+
+    def with_table(self, name: str, table: DataFrame) -> Rules:
+        table = self.frames.keep(table)
+        return replace(self, tables=self.tables | {name: table}, sizes=self.sizes | {name: table.count()})
 
     def without(self, rule: str, frame: DataFrame, column: str | None = None) -> DataFrame:
         """The rows that the rule's table does not name. `column` stands for its only one."""
@@ -39,7 +49,8 @@ class Rules:
     def check_spelling(self, users: DataFrame, items: DataFrame, are_all: bool = True) -> None:
         """Against the distinct known ids. A ban in another spelling would do nothing, unseen."""
         for rule, table in self.as_given.items():
-            for column in RULE_COLUMNS[rule]:
+            # A membership in another spelling grants nothing, which is safe.
+            for column in RULE_COLUMNS[rule] if rule != "memberships" else ():
                 named = table.select(F.coalesce(F.col(column).cast("string"), f"unfit_{column}")).distinct()
                 known = items if column == "item_id" else users
                 check_named_ids(f"input.{rule}", column, self.frames.lookup(named, self.sizes[rule]), known, are_all)
@@ -51,7 +62,8 @@ class Rules:
         return frame.join(named, named.columns, how).select(*frame.columns)
 
     def _small(self, rule: str) -> DataFrame:
-        return self.frames.lookup(self.tables[rule], self.sizes[rule])
+        rows = sum(self.counts(EXCLUSIONS).values()) if rule == "excluded_users" else self.sizes[rule]
+        return self.frames.lookup(self.tables[rule], rows)
 
 
 def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFrame, are_all: bool = True) -> None:
@@ -88,17 +100,30 @@ def hashes_of(frame: DataFrame, column: str) -> Array:
 
 
 def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:
-    """Read each rule's table once, so that all tables of a run obey the same version of it."""
-    given, tables, sizes = {}, {}, {}
+    """Read each rule's table once, so that all tables of a run obey the same version of it.
+
+    The table `excluded_users` then has the erased ones too.
+    """
+    given, tables, sizes, digests = {}, {}, {}, {}
     for name, table in sources.items():
         with explained(f"input.{name}"):
             kept = given[name] = frames.keep(table.distinct())
         columns = RULE_COLUMNS[name]
         tables[name] = kept.select(*columns).dropna()
-        rows, sizes[name] = kept.agg(F.count("*"), F.count(F.concat(*columns))).collect()[0]
+        whole = F.concat(*columns)
+        rows, sizes[name], digests[name] = kept.agg(F.count("*"), F.count(whole), F.sum(F.hash(*columns))).collect()[0]
         if rows > sizes[name]:
             fault = f"input.{name} has ids that are not whole numbers, as those of the log are."
             if not sizes[name]:
                 raise InputError(f"{fault} None of its rows could apply: check that it holds the same ids.")
             log.warning("%s Those rows are left out.", fault)
-    return Rules(frames, tables, sizes, given)
+    if exclusions := [tables.pop(name) for name in EXCLUSIONS if name in tables]:
+        tables["excluded_users"] = reduce(lambda one, other: one.union(other).distinct(), exclusions)
+    return Rules(frames, tables, sizes, given, digests)
+
+
+def item_digest(items: DataFrame, cut: int) -> Column:
+    """Summed up, it changes when an item from before the cut goes, or changes its creator or its audiences."""
+    columns = (F.col(name).cast("string") for name in ("item_id", "creator_id", "audiences") if name in items.columns)
+    is_counted = F.col("item_id").isNotNull() & F.coalesce(F.col("time") < cut, F.lit(True))
+    return F.when(is_counted, F.hash(*columns)).otherwise(0).cast("long").alias("digest")

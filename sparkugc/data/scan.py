@@ -49,9 +49,14 @@ def scan_events(cut: int, is_untyped: bool, task: int, batches: Batches) -> Iter
         events = np.bincount(user, minlength=len(users.dictionary)).astype(np.int32)
         idle = np.full(len(events), np.inf)
         yield Block(home, "event_users", chunk, {"id": users.dictionary, "events": events, "idle": idle})
-        earliest = np.full(count, -np.inf)
+        earliest, latest = np.full(count, -np.inf), np.full(count, np.inf)
         np.maximum.at(earliest, item, age)
-        summary = {"events": np.bincount(item, minlength=count).astype(np.int32), "earliest": earliest}
+        np.minimum.at(latest, item, age if weight.all() else np.where(weight > 0, age, np.inf))
+        summary = {
+            "events": np.bincount(item, minlength=count).astype(np.int32),
+            "earliest": earliest,
+            "latest": latest,
+        }
         summary["has_weight"] = np.bincount(item, weight, count) > 0
         yield Block(home, "event_items", chunk, {"id": items.dictionary} | summary)
         yield _sample(chunk, users.dictionary, items.dictionary)
@@ -66,15 +71,17 @@ def _marked(cut: int, home: int, chunk: int, rows: pa.RecordBatch) -> Iterator[B
         home, "event_users", -1 - chunk, {"id": users["user_id"], "events": np.ones(len(idle), np.int32), "idle": idle}
     )
     summary = {"events": np.zeros(len(items), np.int32), "earliest": _ages(cut, items["time"], np.inf)}
-    summary["has_weight"] = from_column(items["weight"]) > 0
+    has_time = from_column(items["weight"]) > 0
+    summary |= {"latest": np.where(has_time, summary["earliest"], np.inf), "has_weight": has_time}
     yield Block(home, "event_items", -1 - chunk, {"id": items["item_id"]} | summary)
 
 
 def scan_items(cut: int, task: int, batches: Batches) -> Iterator[Block]:
-    """The rows have item_id, creator_id, time (before the cut, or null), fault, example, and some marks."""
+    """The rows have item_id, creator_id, time (before the cut, or null), fault, example, digest and some marks."""
     for home, (chunk, rows) in _chunks(task, batches):
         yield _count_faults(chunk, rows)
         rows = rows.filter(rows["item_id"].is_valid())
+        yield report("items", chunk, digest=from_column(rows["digest"]).sum())
         marks = {name: from_column(rows[name]) for name in ("created", "excluded", "sampled")}
         ids = {"id": rows["item_id"], "creator_id": rows["creator_id"]}
         yield Block(home, "listed_items", chunk, ids | marks | {"age": _ages(cut, rows["time"], np.nan)})

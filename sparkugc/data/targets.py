@@ -16,7 +16,7 @@ from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Partition
 from sparkugc.data.rules import Rules
 from sparkugc.data.splits import sampled
-from sparkugc.engine.blocks import Arrays, Block, message, of_kind, read_message, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, message, of_kind, read_message, select_rows
 from sparkugc.engine.ids import factorize, places_among
 from sparkugc.engine.serialization import from_column
 from sparkugc.engine.sparse import Ragged
@@ -42,6 +42,12 @@ def with_named_targets(dataset: Dataset, rules: Rules, preferences: DataFrame | 
     return replace(
         dataset, log=log.replacing("targets", targets, target_count=sum(counts)), digest=[*dataset.digest, *digests]
     )
+
+
+def select_targets(targets: Arrays, rows: Array) -> Arrays:
+    targets = dict(targets)
+    blocked = Ragged(targets.pop("blocked_starts"), {"blocked": targets.pop("blocked")}).take(rows)
+    return select_rows(targets, rows) | {"blocked_starts": blocked.starts} | blocked.columns
 
 
 def _choose(is_limited: bool, admits_strangers: bool, partition: Partition) -> Iterator[Block]:

@@ -1,6 +1,7 @@
 """Files, jars and table formats through the JVM's own objects, where Spark has no API for them."""
 
 import json
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -34,6 +35,30 @@ def iceberg_table(spark: SparkSession, name: str) -> Any:
     """Iceberg's own object, which can expire snapshots in a session without its SQL extensions."""
     jvm: Any = spark._jvm
     return jvm.org.apache.iceberg.spark.Spark3Util.loadIcebergTable(spark._jsparkSession, name)
+
+
+def cut_iceberg_history(spark: SparkSession, name: str) -> None:
+    """Leave one snapshot, whose manifests list only its own files, and no file that it does not use."""
+    jvm: Any = spark._jvm
+    table = iceberg_table(spark, name)
+    if table.currentSnapshot():
+        table.rewriteManifests().clusterBy(jvm.com.google.common.base.Functions.constant("all")).commit()
+        table.expireSnapshots().expireOlderThan(int(1000 * time.time()) + 1).commit()
+    actions = jvm.org.apache.iceberg.spark.actions.SparkActions.get(spark._jsparkSession)
+    actions.deleteOrphanFiles(table).olderThan(int(1000 * time.time())).execute()
+
+
+def cut_delta_log(spark: SparkSession, location: str) -> None:
+    """Begin the log at a checkpoint of the newest version, as Delta's own cleanup does once the others are old."""
+    jvm: Any = spark._jvm
+    log = jvm.org.apache.spark.sql.delta.DeltaLog.forTable(spark._jsparkSession, location)
+    log.checkpoint()
+    file_system, folder = hadoop_path(spark, f"{location}/_delta_log")
+    files = {status.getPath().getName(): status.getPath() for status in file_system.listStatus(folder)}
+    newest = max(name[:20] for name in files if name[:20].isdigit())
+    for name in sorted(files):
+        if name[:20].isdigit() and name[:20] < newest:
+            file_system.delete(files[name], False)
 
 
 def hadoop_classes(spark: SparkSession) -> Any:

@@ -5,7 +5,7 @@ from pyspark.sql import types as T
 COLUMN_TYPES: dict[str, T.DataType] = {
     kind.simpleString(): kind
     for kind in (T.BooleanType(), T.IntegerType(), T.FloatType(), T.DoubleType(), T.StringType(), T.BinaryType())
-} | {"long": T.LongType(), "vector": T.ArrayType(T.FloatType())}
+} | {"long": T.LongType(), "vector": T.ArrayType(T.FloatType()), "keys": T.ArrayType(T.LongType())}
 
 
 def schema_of(columns: str, **named: T.DataType) -> T.StructType:

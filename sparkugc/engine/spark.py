@@ -129,7 +129,7 @@ class SparkEngine(Engine):
             task = partial(workers.tabulate, rows.step, rows.inboxes, to_arrow_schema(rows.schema))
             return self._pending(partial(rows.rows, False), partial(workers.read_from, task, reader), Blocks())
         if isinstance(rows, StoredTable) and rows.files:
-            groups = _in_groups(rows.files)
+            groups = in_groups(rows.files)
             task = partial(workers.read_files, groups)
             return self._pending(partial(self._turns, len(groups)), partial(workers.read_from, task, reader), Blocks())
         return self._pending(partial(as_frame, rows), reader, Blocks())
@@ -294,7 +294,7 @@ class _ByAddress(AccumulatorParam[Reports]):
         return value1
 
 
-def _in_groups(files: list[Path]) -> list[list[Path]]:
+def in_groups(files: list[Path]) -> list[list[Path]]:
     """A table has a file for each partition, however small it is. A task for each would outlast the reading."""
     ends = accumulate(file.stat().st_size for file in files)
     by_task = groupby(zip(ends, files, strict=True), lambda each: each[0] // BYTES_FOR_A_TASK)

@@ -41,6 +41,11 @@ def expand(starts: Array) -> Array:
     return np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
 
 
+def places_in_rows(rows: Array) -> Array:
+    """Of each entry, from 0, once the entries are sorted by row."""
+    return np.arange(len(rows)) - np.searchsorted(rows, rows)
+
+
 def find(sorted_keys: Array, wanted: Array) -> Array:
     """The position of each wanted key among distinct ones, or -1."""
     if not len(sorted_keys):
@@ -131,6 +136,14 @@ class Ragged(NamedTuple):
         starts = np.append(0, np.cumsum(lengths))
         entries = np.repeat(firsts - starts[:-1], lengths) + np.arange(starts[-1])
         return Ragged(starts, select_rows(self.columns, entries))
+
+    def merged(self, rows: Array, columns: Arrays, by: str) -> "Ragged":
+        """With further entries, sorted `by` a column. A column that they lack is 0 in them."""
+        both = {
+            name: np.append(column, columns.get(name, np.zeros(len(rows), column.dtype)))
+            for name, column in self.columns.items()
+        }
+        return Ragged.sorted_from(np.append(self.rows, rows), len(self.starts) - 1, both, by)
 
     def with_columns(self, **columns: Array) -> "Ragged":
         return Ragged(self.starts, self.columns | columns)

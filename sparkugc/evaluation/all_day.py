@@ -13,10 +13,10 @@ from pyspark.sql import functions as F
 from sparkugc.data.build import build_dataset, micros, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Partition
-from sparkugc.engine.blocks import Block, select_rows
+from sparkugc.data.targets import select_targets
+from sparkugc.engine.blocks import Block
 from sparkugc.engine.discounts import discount
 from sparkugc.engine.ids import places_among
-from sparkugc.engine.sparse import Ragged
 from sparkugc.evaluation.metrics import Measurement
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.variants import Variant
@@ -91,12 +91,11 @@ def _for_users_of(events: DataFrame, dataset: Dataset) -> Dataset:
 
 
 def _narrow(partition: Partition) -> Iterator[Block]:
-    targets = dict(partition["targets"])
-    blocked = Ragged(targets.pop("blocked_starts"), {"blocked": targets.pop("blocked")})
+    targets = partition["targets"]
     named = partition["named"]["user_id"] if partition.received("named") else targets["user_id"][:0]
-    (rows,) = (places_among(targets["user_id"], named) >= 0).nonzero()
-    blocked = blocked.take(rows)
-    yield partition.block("targets", select_rows(targets, rows) | {"blocked_starts": blocked.starts} | blocked.columns)
+    yield partition.block(
+        "targets", select_targets(targets, (places_among(targets["user_id"], named) >= 0).nonzero()[0])
+    )
 
 
 def _ranks(

@@ -28,8 +28,7 @@ def score_users(ranking: Ranking, order: Order, partition: Partition) -> Iterato
 def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
     """It reads the catalogue twice, since the items below a test pair can be counted only once its score is known."""
     lists, tests, history = new_lists(audience, order), audience.rows["tests"], audience.history
-    both = {"item": np.append(history.columns["item"], tests.columns["item"])}
-    consumed = Ragged.sorted_from(np.append(history.rows, tests.rows), len(audience), both, "item")
+    consumed = Ragged(history.starts, {"item": history.columns["item"]}).merged(tests.rows, tests.columns, "item")
     scorer, audience = scorer.prepared(lists, audience, catalogue)
     own_scores = np.zeros(tests.starts[-1], np.float32)
     below = np.zeros(tests.starts[-1], np.int64)
@@ -44,7 +43,8 @@ def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Ca
 
     # A user who consumed the whole catalogue has nothing to rank wrongly.
     auc, listed = np.where(rivals[tests.rows] > 0, below / np.maximum(rivals[tests.rows], 1), 1), finished_lists(lists)
-    return _merged(listed | {"user": lists.users[listed["row"]]}, lists.users[tests.rows], tests.columns["item"], auc)
+    users = audience.users["user"]
+    return _merged(listed | {"user": users[listed["row"]]}, users[tests.rows], tests.columns["item"], auc)
 
 
 def _shown(catalogue: Catalogue) -> Iterator[ItemBlock]:
@@ -90,7 +90,7 @@ def _count_below(
         row, line_scores = first + line, scores[line]
         rivals[row] += len(line_scores)
         for column in consumed[consumed_starts[row] : consumed_starts[row + 1]]:
-            if column >= 0:
+            if column >= 0 and line_scores[column] != np.inf:
                 line_scores[column] = np.inf
                 rivals[row] -= 1
         for pair in range(test_starts[row], test_starts[row + 1]):

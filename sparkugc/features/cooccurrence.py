@@ -74,7 +74,8 @@ def _describe_counted(partition: Partition) -> Iterator[Block]:
         partition["items"],
     )
     counted = select_rows({"item": partition.indices("item"), "panel_consumers": consumers}, consumers > 0)
-    described = {"item_id": partition["item_ids"]["item_id"], "creator": items["creator"], "allowed": items["allowed"]}
+    described: Arrays = {name: items[name] for name in ("creator", "allowed", "audiences") if name in items}
+    described["item_id"] = partition["item_ids"]["item_id"]
     yield partition.block("items", counted | select_rows(described, counted["item"] - partition.first("item")))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sparkugc.config.schema import NaiveBayes, Settings
-from sparkugc.data.log import Partition
+from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Arrays
 from sparkugc.engine.engine import Blocks
 from sparkugc.features.cache import Features
@@ -53,8 +53,9 @@ class Recommender(ABC):
     def ranker(self, fitted: Fitted, features: Features, settings: Settings, for_scores: bool = False) -> Ranker:
         """With `for_scores`, it gives the exact score of every item that may be shown."""
 
-    def condense(self, fitted: Fitted, features: Features, settings: Settings) -> Blocks:
-        """For a model that can propose only some items: those as `kept`, and its tables on the pairs of the others.
+    def condense(self, fitted: Fitted, features: Features, settings: Settings, feeds: Sequence[IndexedLog]) -> Blocks:
+        """For a model that can propose only some items: those as `kept`, for the feeds too, and its tables on the
+        pairs of the others.
 
         The figures count the other `items`, those of them that are `shown`, and their `pairs`.
         """
@@ -67,7 +68,7 @@ class Recommender(ABC):
         """A model without vectors gives everyone the fallback."""
         log = features.log
         items = catalogue_blocks(log, _without_vectors, log.partitions, False, features.trending)
-        return creator_ranker(log, FactorScorer(1), items, Blocks())
+        return creator_ranker(log, FactorScorer(1), items, Blocks(), settings.recommend.max_idle_days)
 
 
 def _without_vectors(partition: Partition) -> Arrays:

@@ -5,10 +5,13 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+import pyarrow as pa
+
 from sparkugc.config.schema import Recommend
-from sparkugc.data.dataset import Dataset
-from sparkugc.data.log import Axis, Partition
-from sparkugc.engine.blocks import Arrays, Block, joined, select_rows, stacked
+from sparkugc.data.dataset import Dataset, TableStep
+from sparkugc.data.log import Axis, IndexedLog, Partition
+from sparkugc.engine.blocks import PUBLIC, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.schemas import schema_of
 from sparkugc.engine.serialization import from_column
@@ -35,6 +38,7 @@ COLUMNS: dict[str, tuple[Axis, str]] = {
     "text_vectors": ("item", "digest long, vector binary"),
     "added_text_vectors": ("item", "digest long, vector binary"),
     "older_history": ("user", "pairs float, works float, audience float, weight float, activity float, age double"),
+    "older_groups": ("user", "key long, weight float"),
     "outside_content": ("user", "outside_tokens binary, outside_vector binary"),
 }
 # The tables that count something for two items or two users: the first of them, the second, and the count.
@@ -44,7 +48,7 @@ PAIRS: dict[str, tuple[Axis, str, str]] = {
 }
 # Small matrices, with a row of the table for each of theirs.
 MATRICES = ("shared_state", "content_axes")
-REPEATING = ("user_id", "item_id", "creator_id", "source", "because_item_id")
+REPEATING = ("feed", "feed_group", "user_id", "item_id", "creator_id", "source", "because_item_id")
 SCORED_ITEM = "rank int, item_id item, creator_id user, score float"
 
 
@@ -62,7 +66,7 @@ def by_id(dataset: Dataset, name: str, blocks: Blocks) -> Table:
     if name in MATRICES:
         return dataset.engine.tabulate(as_rows, schema_of("row int, state binary"), 1, blocks.only(name))
     if name == "older_ties":
-        return dataset.tabulate(_as_they_are, "user_id user, creator_id user, items int", blocks.only(name))
+        return dataset.tabulate(as_they_are, "user_id user, creator_id user, items int", blocks.only(name))
     return dataset.by_id(blocks.only(name), *COLUMNS[name])
 
 
@@ -92,36 +96,58 @@ def narrowed(dataset: Dataset, blocks: Blocks, kept: Shared) -> Blocks:
 
 
 def recommendations(dataset: Dataset, ranker: Ranker, chosen: Recommend, served: Served | None = None) -> Table:
-    order, inputs = Order(chosen.top_n, chosen.max_per_creator or 0, chosen.explain), ranker.inputs(dataset.log)
+    step, inputs = ranking_step(dataset, dataset.log, ranker, chosen, served)
+    return dataset.tabulate(step, f"user_id user, {SCORED_ITEM}, source string, because_item_id item", inputs)
+
+
+def ranking_step(
+    dataset: Dataset, log: IndexedLog, ranker: Ranker, chosen: Recommend, served: Served | None
+) -> tuple[TableStep, Blocks]:
+    """For the dataset's log or a feed's view of it: what makes the lists, and its inputs."""
+    order, inputs = Order.of(chosen), ranker.inputs(log)
     if served:
         order = replace(order, active_days=served.active_days)
-        inputs += dataset.log.only("users") + dataset.addressed(served.lists, "user", "served", REPEATING)
-    columns = f"user_id user, {SCORED_ITEM}, source string, because_item_id item"
-    return dataset.tabulate(partial(list_rows, ranker.ranking, order), columns, inputs)
+        inputs += log.only("users") + dataset.addressed(served.lists, "user", "served", REPEATING)
+    return partial(list_rows, ranker.ranking, order), inputs
 
 
 def recommended_creators(dataset: Dataset, ranker: Ranker, length: int) -> Table:
-    step = partial(list_rows, ranker.ranking, Order(length))
+    # With audiences, a creator may have several entries.
+    step = partial(list_rows, ranker.ranking, Order(length, cap=int(dataset.log.has_audiences)))
     return dataset.tabulate(step, "user_id user, rank int, creator_id user, score float", ranker.inputs(dataset.log))
 
 
 def fallback(dataset: Dataset, trending: Blocks, chosen: Recommend) -> Table:
-    best = dataset.log.run(partial(best_of_partition, chosen), dataset.log.only("items", "item_ids"), trending)
-    return dataset.tabulate(partial(fallback_rows, chosen), SCORED_ITEM, best, tasks=1)
+    order = Order.of(chosen)
+    best = dataset.log.run(partial(best_of_partition, order), dataset.log.only("items", "item_ids"), trending)
+    return dataset.tabulate(partial(fallback_rows, order), SCORED_ITEM, best, tasks=1)
+
+
+def item_facts(dataset: Dataset) -> Table:
+    """Each item's creator and the keys of its audiences, for when the items table no longer tells them."""
+    return dataset.tabulate(
+        _facts, "item_id item, creator_id user, audiences keys", dataset.log.only("items", "item_ids")
+    )
 
 
 def similar_items(dataset: Dataset, features: Features, counts: Blocks, chosen: Recommend) -> Table:
-    log, compared, inputs = dataset.log, Shared(), counts.only("cooccurrence") + dataset.log.only("item_ids")
+    log, compared, inputs = dataset.log, Shared(), counts.only("cooccurrence") + dataset.log.only("items", "item_ids")
     if log.has_content:
         compared = share_compared_items(log, features.content, features.trending)
-        inputs += features.content.only("content") + log.only("items")
+        inputs += features.content.only("content")
     step = partial(
         similar_rows, chosen, counts.figures["cooccurrence_sample"], share_counted_items(log, counts), compared
     )
     return dataset.tabulate(step, "item_id item, rank int, similar_item_id item, score float", inputs)
 
 
-def _as_they_are(partition: Partition) -> Iterator[Arrays]:
+def _facts(partition: Partition) -> Iterator[Arrays]:
+    keys = partition["items"].get("audiences", np.zeros((partition.size("item"), 0), np.int64))
+    starts = np.append(0, np.cumsum(np.count_nonzero(keys, axis=1))).astype(np.int32)
+    yield partition["item_ids"] | {"audiences": pa.ListArray.from_arrays(starts, keys[keys != PUBLIC])}
+
+
+def as_they_are(partition: Partition) -> Iterator[Arrays]:
     return as_rows(partition.number, partition.inbox)
 
 

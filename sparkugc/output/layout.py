@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
 
 from pyspark.sql import SparkSession
 
@@ -12,30 +11,33 @@ from sparkugc.engine.jvm import hadoop_path
 from sparkugc.errors import InputError
 
 TABLES = (
-    "recommendations", "fallback", "similar_items", "recommended_creators",
+    "recommendations", "fallback", "similar_items", "recommended_creators", "feeds", "feed_fallback",
     "popularity", "coverage", "role_similarity", "cooccurrence",
     "user_vectors", "item_vectors", "unusual_accounts",
     "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
 
-JOURNAL = "_journal.json"
+JOURNAL, ERASURE, REPORTS = "_journal.json", "_erasure", "reports"
 
 
-class ListTable(NamedTuple):
-    keys: list[str]  # what a list belongs to
-    length: str  # the key of [recommend]
+# What a run stores of its items beside its tables.
+ITEM_FACTS = "item_facts"
 
-
-LIST_TABLES = {
-    "recommendations": ListTable(["user_id"], "top_n"),
-    "fallback": ListTable([], "top_n"),
-    "similar_items": ListTable(["item_id"], "similar_items"),
-    "recommended_creators": ListTable(["user_id"], "creators"),
+# The tables of lists, each with the columns that say whose a list is.
+LIST_TABLES: dict[str, list[str]] = {
+    "recommendations": ["user_id"],
+    "fallback": [],
+    "similar_items": ["item_id"],
+    "recommended_creators": ["user_id"],
+    "feeds": ["feed", "feed_group", "user_id"],
+    "feed_fallback": ["feed", "feed_group"],
 }
+# Wherever a row has an id in one of these, it is about that user or item.
+USER_COLUMNS, ITEM_COLUMNS = ("user_id", "creator_id"), ("item_id", "given_item_id", "similar_item_id")
 
 
 def report_file(run_id: str) -> str:
-    return f"reports/{run_id}.html"
+    return f"{REPORTS}/{run_id}.html"
 
 
 def check_output_lasts(spark: SparkSession, path: str) -> None:
@@ -64,7 +66,9 @@ def check_output_apart(spark: SparkSession, settings: Settings, path: str) -> No
             given = resolved(source.path, f"input.{name}.path")
             # The input may be a pattern, which would take in the output's files on the next night.
             is_inside = any(place.match(str(given)) or place == given for place in (output, *output.parents))
-            if is_inside or any(given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs")):
+            if is_inside or any(
+                given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs", ERASURE)
+            ):
                 raise InputError(
                     f"output.path ({path}) overlaps input.{name}.path ({source.path}). "
                     "Give the output a folder of its own."

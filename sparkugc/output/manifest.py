@@ -106,7 +106,10 @@ class Manifest:
             same = {table: replace(run, command=earlier.get(table, run).command) for table in tables}
             # Readers notice new tables by the current run's id.
             current = next((same[table] for table in tables if earlier.get(table) == self.current), self.current)
-            return replace(self, current=current or run, dates=self.dates | {run.run_date: earlier | same})
+            # So that its files go in their turn, like those of the refresh that it replaces.
+            added = (run.run_id,) if "recommendations" in tables and run.run_date in self.refreshed else ()
+            dates = self.dates | {run.run_date: earlier | same}
+            return replace(self, current=current or run, dates=dates, refreshes=self.refreshes + added)
         day, entries = run.run_date, _outlasting(earlier, tables) | dict.fromkeys(tables, run)
         current, refreshed, refreshes = (
             max(run, self.current or run, key=_precedence),

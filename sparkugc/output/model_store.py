@@ -3,7 +3,11 @@
 import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from hashlib import sha256
 from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from sparkugc.engine.spark import Rows
 from sparkugc.output.manifest import MODEL, Entry, require_known_format
@@ -34,6 +38,15 @@ def store_model(publication: Publication, model: StoredModel, published: Collect
     described = {"format_version": FORMAT_VERSION, "name": model.name, "tables": places, "figures": model.figures}
     storage.write(run.folder(FILE), json.dumps(described | {"log": model.log}, indent=1).encode())
     publication.tables.append(MODEL)
+
+
+def add_rows(storage: Storage, run: Entry, table: str, rows: pa.Table) -> None:
+    """To a table of a stored model, which need not have it yet. The same rows are not added twice."""
+    described, file = json.loads(storage.read(run.folder(FILE))), pa.BufferOutputStream()
+    pq.write_table(rows, file)
+    content, place = file.getvalue().to_pybytes(), described["tables"].setdefault(table, f"{MODEL}/{table}")
+    storage.write(run.folder(f"{place}/{sha256(content).hexdigest()[:16]}.parquet"), content)
+    storage.write(run.folder(FILE), json.dumps(described, indent=1).encode())
 
 
 def load_model(storage: Storage, run: Entry) -> StoredModel:

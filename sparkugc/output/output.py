@@ -40,6 +40,10 @@ class Output:
             )
         return replace(found, format=self.format, database=self.database)
 
+    def had_members(self) -> bool:
+        """Whether the current run read memberships."""
+        return read_record(self.table_writer, self.manifest().current).get("memberships") is not None
+
     def refuse_trial(self, settings: Settings, run: Entry) -> None:
         """The tables of a sample of the users must not take the place of everyone's."""
         if settings.input.interactions.sample_users == 1:

@@ -19,7 +19,7 @@ from sparkugc.data.log import Axis
 from sparkugc.data.reading.faults import last_line
 from sparkugc.engine.spark import Rows
 from sparkugc.errors import GateError, InputError
-from sparkugc.output.layout import JOURNAL
+from sparkugc.output.layout import ITEM_FACTS, JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
 from sparkugc.output.output import Output
 from sparkugc.output.runs import RunRecord, is_of_refresh
@@ -36,6 +36,9 @@ class Publication:
     def add(self, table: str, rows: Rows) -> None:
         self.storage.write_table(rows, self.run.folder(table), run_id=self.run.run_id)
         self.tables.append(table)
+
+    def store_item_facts(self, rows: Rows) -> None:
+        self.storage.write_table(rows, self.run.folder(ITEM_FACTS))
 
     def rewrite(self, table: str, rows: DataFrame) -> None:
         """With rows that may be read from the table itself."""
@@ -63,7 +66,7 @@ class Publication:
 def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Publication]:
     """Publish the tables added in the block when it ends well. The caller holds the lock."""
     storage, table_writer, day = output.storage, output.table_writer, run.run_date
-    _settle_unfinished(output, RunRecord(), "failed", "The run was killed.")
+    settle_unfinished(output)
     before = output.manifest()
     if before.current and not Manifest.read(storage):
         log.warning("%s was missing, and has been rebuilt from the records of the runs.", storage.url(FILE))
@@ -90,7 +93,7 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
         try:
             # After a long stall the journal may be another run's.
             storage.check_lock()
-            _settle_unfinished(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
+            _settle(output, record, "refused" if isinstance(error, GateError) else "failed", reason)
         except Exception as second:
             log.warning("The output could not be tidied, which the next run will do: %s", last_line(second))
         raise
@@ -98,7 +101,12 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
     log.info("Published run %s for %s in %s.", run.run_id, run.run_date, output.database or storage.root)
 
 
-def _settle_unfinished(output: Output, record: RunRecord, status: str, reason: str) -> None:
+def settle_unfinished(output: Output) -> None:
+    """Undo a run that was killed, or finish one that had been committed. The caller holds the lock."""
+    _settle(output, RunRecord(), "failed", "The run was killed.")
+
+
+def _settle(output: Output, record: RunRecord, status: str, reason: str) -> None:
     storage = output.storage
     if not storage.exists(JOURNAL):
         return

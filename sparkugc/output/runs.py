@@ -31,6 +31,9 @@ COUNTED = (
     "listed_items",
     "preferences",
     "embedded_texts",
+    "restricted_items",
+    "matched_audiences",
+    "impressions",
 )
 SCHEMA = pa.schema(
     {
@@ -91,10 +94,7 @@ class RunRecord:
             | asdict(run)
             | {"status": status, "error": error, "finished_at": datetime.now(UTC)}
         )
-        file = pa.BufferOutputStream()
-        pq.write_table(pa.Table.from_pylist([row], SCHEMA), file)
-        table_writer.storage.write(_file(table_writer, run), file.getvalue().to_pybytes())
-        table_writer.install_records(run.run_date)
+        _write(table_writer, run, row, SCHEMA)
 
 
 def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
@@ -108,6 +108,12 @@ def read_record(table_writer: TableWriter, run: Entry | None) -> dict[str, Any]:
     if run is None or not table_writer.storage.exists(_file(table_writer, run)):
         return {}
     return pq.read_table(pa.BufferReader(table_writer.storage.read(_file(table_writer, run)))).to_pylist()[0]
+
+
+def rewrite_record(table_writer: TableWriter, run: Entry, changes: Mapping[str, Any]) -> None:
+    """With the columns that its release gave it."""
+    schema = pq.read_schema(pa.BufferReader(table_writer.storage.read(_file(table_writer, run))))
+    _write(table_writer, run, read_record(table_writer, run) | dict(changes), schema)
 
 
 def is_of_refresh(table_writer: TableWriter, run_id: str | None, day: str) -> bool:
@@ -141,6 +147,13 @@ def recorded_runs(table_writer: TableWriter, is_wanted: Callable[[str], bool] = 
         for name in table_writer.storage.children(date_folder(table_writer.records, day))
         if name.endswith(".parquet")
     }
+
+
+def _write(table_writer: TableWriter, run: Entry, row: Mapping[str, Any], schema: pa.Schema) -> None:
+    file = pa.BufferOutputStream()
+    pq.write_table(pa.Table.from_pylist([row], schema), file)
+    table_writer.storage.write(_file(table_writer, run), file.getvalue().to_pybytes())
+    table_writer.install_records(run.run_date)
 
 
 def _file(table_writer: TableWriter, run: Entry) -> str:

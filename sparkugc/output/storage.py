@@ -270,6 +270,15 @@ class HadoopStorage(Storage):
         if not self._files.rename(self._path(source), self._path(target)):
             raise OSError(f"Could not rename {self.url(source)} to {self.url(target)}.")
 
+    def replace_file(self, source: str, target: str) -> None:
+        """A reader sees the old file or the new."""
+        self.check_lock()
+        paths = self._path(source), self._path(target)
+        if self.renames_folders:
+            rename_over(self.spark, self._files, *paths)
+        else:
+            self._hadoop.fs.FileUtil.copy(self._files, paths[0], self._files, paths[1], True, self._files.getConf())
+
     def delete(self, name: str) -> None:
         self.check_lock()
         self._files.delete(self._path(name), True)

@@ -10,7 +10,7 @@ from pyspark.sql import functions as F
 
 from sparkugc.data.reading.columns import backticked
 from sparkugc.engine.connectors import CLASSES
-from sparkugc.engine.jvm import iceberg_table
+from sparkugc.engine.jvm import cut_delta_log, cut_iceberg_history, iceberg_table
 from sparkugc.engine.session import sql_settings, task_slots
 from sparkugc.errors import InputError
 from sparkugc.output.catalog import MARK, Catalog
@@ -61,6 +61,11 @@ class TableFormat(TableWriter):
     def read(self, table: str) -> DataFrame:
         return self.spark.table(self.names.name(table))
 
+    def _own(self, *tables: str) -> list[str]:
+        """The names in SQL of those that exist and that a run wrote. A database may hold others' of the same names."""
+        names = (self.names.name(table) for table in tables if self.names.exists(table))
+        return list(filter(self.names.is_marked, names))
+
     def _replace(self, table: str, day: str, folder: str) -> None:
         name, run_date = self.names.name(table), F.lit(day).cast("date")
         with sql_settings(self.spark, FILE_BY_FILE):
@@ -110,8 +115,16 @@ class Delta(TableFormat):
     def drop_history(self, table: str) -> None:
         self._vacuum(table, 0)
 
+    def erase_history(self, table: str) -> None:
+        if not self._own(table):
+            return
+        self.drop_history(table)
+        # The commit that wrote the present files also describes those that it removed, so another must follow it.
+        self.spark.sql(f"ALTER TABLE {self.names.name(table)} SET TBLPROPERTIES ('{MARK}' = 'true')")
+        cut_delta_log(self.spark, self.spark.sql(f"DESCRIBE DETAIL {self.names.name(table)}").collect()[0].location)
+
     def _vacuum(self, table: str, hours: int) -> None:
-        if not self.names.exists(table):
+        if not self._own(table):
             return
         settings = {
             "spark.databricks.delta.retentionDurationCheck.enabled": "false",
@@ -154,8 +167,8 @@ class Iceberg(TableFormat):
         return {"snapshot": iceberg_table(self.spark, self.names.name(table)).currentSnapshot().snapshotId()}
 
     def purge(self, table: str) -> None:
-        for name in filter(self.names.exists, (table, f"latest_{table}")):
-            found = iceberg_table(self.spark, self.names.name(name))
+        for name in self._own(table, f"latest_{table}"):
+            found = iceberg_table(self.spark, name)
             # A file goes only with the snapshot that removed it, and the last snapshot always stays.
             found.newAppend().commit()
             # Iceberg goes by when a snapshot was made, but a query may have begun on it until it was replaced.
@@ -167,9 +180,13 @@ class Iceberg(TableFormat):
                 found.expireSnapshots().expireOlderThan(max(made)).commit()
 
     def drop_history(self, table: str) -> None:
-        for name in filter(self.names.exists, (table, f"latest_{table}")):
-            found = iceberg_table(self.spark, self.names.name(name))
+        for name in self._own(table, f"latest_{table}"):
+            found = iceberg_table(self.spark, name)
             found.expireSnapshots().expireOlderThan(int(1000 * time.time())).commit()
+
+    def erase_history(self, table: str) -> None:
+        for name in self._own(table, f"latest_{table}"):
+            cut_iceberg_history(self.spark, name)
 
     def _by_path(self) -> Catalog:
         """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""

@@ -53,6 +53,10 @@ class TableWriter(ABC):
         """The same for all but its present state, however recent."""
         return
 
+    def erase_history(self, table: str) -> None:
+        """Also the table's metadata of earlier states, which holds each file's least and greatest id."""
+        return
+
 
 class Folders(TableWriter):
     """Parquet, as OUTPUT/T/run_date=D. A catalog's partitions point at the runs' own files, which never change."""

@@ -14,6 +14,7 @@ from pyspark.sql.pandas.types import to_arrow_schema
 from sparkugc.config.loading import local_date, parse_settings, run_date, run_time
 from sparkugc.config.schema import Input, NaiveBayes, Settings
 from sparkugc.data.accounts import report_accounts
+from sparkugc.data.audiences import refuse_unmatched
 from sparkugc.data.build import build_dataset, micros, start_of
 from sparkugc.data.condensed import without_dropped
 from sparkugc.data.reading.inputs import Inputs, read_inputs
@@ -28,6 +29,7 @@ from sparkugc.evaluation.protocols import Protocol
 from sparkugc.features.cache import FEATURE_TABLES, Features, Given
 from sparkugc.models import tables
 from sparkugc.models.base import Fitted
+from sparkugc.models.feeds import Feeds
 from sparkugc.models.registry import recommender_for
 from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.model_store import StoredModel
@@ -43,6 +45,8 @@ lazy from sparkugc.evaluation.comparison import Comparison, compare_models
 lazy from sparkugc.evaluation.tuning import Tuned, tune_models
 
 PROMISED_RECALL = 0.95
+# The tables in which `refresh.active_days` spares the idle users a new ranking.
+COPIED = ("recommendations", "feeds")
 
 
 class Community:
@@ -62,9 +66,13 @@ class Community:
         spark: SparkSession | None = None,
         inputs: Inputs | None = None,
         at: datetime | None = None,
+        had_members: bool = False,
         **other_inputs: DataFrame,
     ) -> None:
-        """The commands pass `inputs` that they have opened, and for a refresh the cut `at` in place of a date."""
+        """The commands pass `inputs` that they have opened, and for a refresh the cut `at` in place of a date.
+
+        Where an earlier run `had_members`, it is for the gates to refuse memberships that no longer match anything.
+        """
         self.settings = settings if isinstance(settings, Settings) else parse_settings(settings or {})
         zone = self.settings.timezone
         self.date = local_date(at, zone) if at else run_date(date, zone)
@@ -80,6 +88,8 @@ class Community:
                 self.inputs = inputs or read_inputs(spark, self.settings, self._given)
                 wanted = without_dropped(self._frames, self.inputs, self.settings, micros(self.cut))
                 dataset = build_dataset(self._engine.scope("read"), self._frames, wanted, self.settings, self.cut)
+                if not had_members:
+                    refuse_unmatched(dataset.counts)
                 self.text_probe = probe_text_model(spark, self.settings)
         except BaseException:
             self.close()
@@ -87,7 +97,7 @@ class Community:
         report_accounts(() if self.inputs.carried else dataset.unusual_accounts)
         self.dataset = replace(dataset, log=replace(dataset.log, engine=self._engine))
         self.features = Features(self.dataset.log, self.settings, Given(self.text_probe))
-        self.served: tables.Served | None = None
+        self.served: dict[str, tables.Served] = {}  # by table, for a refresh that copies idle users' lists
         self.start: Fitted | None = None  # an earlier model for fitting to go on from
         self.stored: StoredModel | None = None  # one that is used in place of fitting
 
@@ -130,6 +140,10 @@ class Community:
             log.info("Retrieval is approximate, and finds %.3f of a sample's exact lists.%s", recall, advice)
         return ranker
 
+    @cached_property
+    def feeds(self) -> Feeds:
+        return Feeds(self.dataset, self.features, self.settings)
+
     @property
     def has_dropped_items(self) -> bool:
         """Whether this is a refresh whose log has only the items that the model can propose, and new ones."""
@@ -159,15 +173,25 @@ class Community:
         if moment < self.cut:
             raise InputError(f"The time {moment.isoformat()} is before the model's, {self.cut.isoformat()}.")
         given = self._given | _checked_frames(interactions=interactions, items=items, **other_inputs)
-        later = refreshed(self.spark, self.settings, stored, moment, given, (), bool(whole_log_tables(self.settings)))
+        later = refreshed(
+            self.spark,
+            self.settings,
+            stored,
+            moment,
+            given,
+            (),
+            bool(whole_log_tables(self.settings)),
+            self.dataset.log.has_audiences,
+        )
         if days := self.settings.refresh.active_days:
-            later.served = tables.Served(self.rows("recommendations"), days)
+            later.served = {name: tables.Served(self.rows(name), days) for name in COPIED if name in self.list_tables}
         return later
 
     @property
     def list_tables(self) -> list[str]:
         """The tables of lists that the settings switch on."""
-        return [name for name, table in LIST_TABLES.items() if getattr(self.settings.recommend, table.length)]
+        switches = self._switches
+        return [name for name in LIST_TABLES if name not in switches or switches[name][0]]
 
     def evaluate(self) -> Comparison:
         """Compare the models of `evaluate.models`."""
@@ -214,18 +238,32 @@ class Community:
     def _counting(self) -> NaiveBayes:
         return recommender_for(self.settings.model.name).counting(self.settings, self.dataset.log.items.count)
 
+    @property
+    def _switches(self) -> dict[str, tuple[object, str]]:
+        """For each table of lists that may be off: its setting's value, and how to set it."""
+        chosen, feeds = self.settings.recommend, (self.settings.feeds, "Describe a feed under [feeds.NAME].")
+        return {
+            "similar_items": (chosen.similar_items, "Set recommend.similar_items to the length of its lists."),
+            "recommended_creators": (chosen.creators, "Set recommend.creators to the length of its lists."),
+            **dict.fromkeys(("feeds", "feed_fallback"), feeds),
+        }
+
     def _lists(self, name: str) -> Table:
-        chosen, dataset, key = self.settings.recommend, self.dataset, LIST_TABLES[name].length
-        if not (length := getattr(chosen, key)):
-            raise InputError(f"{name} is switched off. Set recommend.{key} to the length of its lists.")
+        chosen, dataset = self.settings.recommend, self.dataset
+        if name not in self.list_tables:
+            raise InputError(f"{name} is switched off. {self._switches[name][1]}")
+        if name == "feeds":
+            return self.feeds.lists(self.model, self.served.get(name))
+        if name == "feed_fallback":
+            return self.feeds.fallback()
         if name == "fallback":
             return tables.fallback(dataset, self.features.trending, chosen)
         if name == "similar_items":
             return tables.similar_items(dataset, self.features, self.features.cooccurrence(self._counting), chosen)
         if name == "recommended_creators":
             ranker = recommender_for(self.model.name).creator_ranker(self.model, self.features, self.settings)
-            return tables.recommended_creators(dataset, ranker, length)
-        return tables.recommendations(dataset, self.ranker, chosen, self.served)
+            return tables.recommended_creators(dataset, ranker, chosen.creators or 0)
+        return tables.recommendations(dataset, self.ranker, chosen, self.served.get(name))
 
     def close(self) -> None:
         self._engine.close()

@@ -17,6 +17,7 @@ from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.inputs import RULE_COLUMNS
 from sparkugc.engine.blocks import Array
+from sparkugc.engine.schemas import schema_of
 from sparkugc.errors import GateError
 from sparkugc.output.publication import Publication
 from sparkugc.output.runs import RunRecord
@@ -32,8 +33,14 @@ NOISE = 3
 SOURCE_SIZES = {
     "interactions": ("events", "events"),
     "items": ("listed_items", "items"),
+    "items.audience": ("restricted_items", "items with one"),
     **{name: (name, "rows") for name in (*RULE_COLUMNS, "preferences")},
 }
+UNMATCHED = {
+    "restricted_items": "input.items.audience is empty for every item",
+    "matched_audiences": "input.memberships names none of the items' audiences",
+}
+LOST_ITEMS = ("gates.max_rows_drop: input.items", "gates.empty_rules: input.items")
 # A few bans that end are no broken export.
 FEWEST_LOST_ROWS = 5
 # A site's own maintenance is shorter than a gap. A week shows the quiet weekdays.
@@ -47,7 +54,8 @@ def enforce(faults: Iterable[str], force: bool) -> None:
         return
     if not force:
         raise GateError(
-            "\n".join([*found, "The last good run stays in place. If this is as it should be, add --force."])
+            "\n".join([*found, "The last good run stays in place. If this is as it should be, add --force."]),
+            distrusts_items=any(fault.startswith(LOST_ITEMS) for fault in found),
         )
     for fault in found:
         log.warning("Overridden by --force: %s", fault)
@@ -67,6 +75,13 @@ def check_sources(sizes: Mapping[str, int], newest: Record, current: Record, gat
                 f"gates.max_rows_drop: input.{source} has {now:,} {unit}, and had {then:,} in run {last['run_id']}. "
                 "Is its export whole?"
             )
+    for count, fault in UNMATCHED.items():
+        if sizes.get(count) == 0 and current.get(count) and gates.empty_rules:
+            yield f"gates.empty_rules: {fault}, unlike in run {current['run_id']}."
+
+
+def distrusts_items(sizes: Mapping[str, int], last: Record, gates: Gates) -> bool:
+    return any(fault.startswith(LOST_ITEMS) for fault in check_sources(sizes, last, last, gates))
 
 
 def check_new_events(record: RunRecord, earlier: Record, of_model: Mapping[str, int], gates: Gates) -> Iterator[str]:
@@ -199,7 +214,9 @@ def check_written_lists(
     publication: Publication, record: RunRecord, last: Record, gates: Gates, top_n: int = MAX_TOP_N
 ) -> Iterator[str]:
     """Also enters their counts in the run's record."""
-    found = measure_lists(publication.storage.read_table(publication.run.folder("recommendations")))
+    # Finding out the schema would take a job of its own.
+    columns = schema_of("rank int, score float")
+    found = measure_lists(publication.storage.read_table(publication.run.folder("recommendations"), schema=columns))
     record.counts = record.counts | found
     return check_lists(found, top_n, last, gates)
 

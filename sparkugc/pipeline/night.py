@@ -13,6 +13,7 @@ from importlib.metadata import version
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.config.schema import Settings
+from sparkugc.data.build import micros
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.engine.outages import is_disk_full
 from sparkugc.engine.session import again_if_lost
@@ -21,20 +22,21 @@ from sparkugc.engine.stores import finish_deleting
 from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.cache import FEATURE_TABLES
 from sparkugc.models.registry import recommender_for
+from sparkugc.models.tables import item_facts
 from sparkugc.output.layout import JOURNAL, TABLES
 from sparkugc.output.manifest import MODEL, SIDE_COMMANDS, Entry, Manifest
 from sparkugc.output.model_store import load_model, store_model
-from sparkugc.output.output import create_database, existing_output, open_output
+from sparkugc.output.output import Output, create_database, existing_output, open_output
 from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import remove_expired
 from sparkugc.output.runs import RunRecord, new_run, read_record, sample_share
 from sparkugc.output.workspace import Workspace
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.api import Community
-from sparkugc.pipeline.bans import apply_new_bans, remove_excluded
 from sparkugc.pipeline.executors import check_device
 from sparkugc.pipeline.refresh import Refresh, publish_refresh, refreshed_at
 from sparkugc.pipeline.stored_models import start_from, to_stored, use_model, use_text_vectors
+from sparkugc.pipeline.takedown import apply_new_bans, remove_excluded, taking_down_if_refused
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors, stored_text_vectors
 from sparkugc.progress import log
 
@@ -166,7 +168,8 @@ class Run:
         self.finish_writing()
         if community.dataset.log.has_times:
             self.record.chosen["half_life_days"] = community.features.trending.figures["half_life"]
-        self.has_lost_rows = apply_new_bans(publication, settings, community.inputs)
+        cut = micros(community.cut)
+        self.has_lost_rows = apply_new_bans(publication, settings, community.inputs, community.dataset, cut)
         last, top_n = self.last_good("recommendations"), settings.recommend.top_n
         faults = gates.check_written_lists(publication, self.record, last, settings.gates, top_n)
         gates.enforce(faults, self.night.force)
@@ -174,6 +177,10 @@ class Run:
     def publish(self, tables: Iterable[str]) -> None:
         for table in tables:
             self._in_turn(partial(self._add, table, self.community.rows(table)))
+
+    def store_item_facts(self) -> None:
+        if self.community.inputs.items is not None:
+            self._in_turn(partial(self.publication.store_item_facts, item_facts(self.community.dataset)))
 
     def finish_writing(self) -> None:
         for write in self.writes:
@@ -214,7 +221,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
         in_use = found if found and (manifest.current or found.storage.exists(JOURNAL)) else None
         if in_use:
             stack.enter_context(in_use.storage.lock())
-        community = stack.enter_context(read_community(night, record))
+        community = stack.enter_context(read_community(night, record, found))
         # Even one that is in use may have been given a new database.
         if found:
             create_database(spark, settings)
@@ -222,7 +229,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
         storage = output.storage
         if not in_use:
             stack.enter_context(storage.lock())
-        with publishing(output, entry, record) as publication:
+        with taking_down_if_refused(output, settings), publishing(output, entry, record) as publication:
             this = Run(night, community, publication, record, ThreadPoolExecutor(1))
             publication.check_id_types(community.dataset.id_types)
             workspace = Workspace(storage, entry.run_id, _work_key(this))
@@ -231,6 +238,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
                 with community.progress.stage("checkpoint"):
                     community.work_in(workspace)
                 try:
+                    this.store_item_facts()
                     yield this
                     this.finish_writing()
                 finally:
@@ -246,15 +254,19 @@ def started(command: str, night: Night) -> Iterator[Run]:
         served_at = refreshed_at(output, publication.before, entry.run_date)
         try:
             if "recommendations" in publication.tables and (served_at or this.has_lost_rows):
-                publish_refresh(output, Refresh(spark, settings, served_at or community.cut, night.force), True)
+                with taking_down_if_refused(output, settings):
+                    publish_refresh(output, Refresh(spark, settings, served_at or community.cut, night.force), True)
         finally:
             remove_excluded(output, settings, entry, night.force)
             if settings.output.keep_days and command not in SIDE_COMMANDS:
                 remove_expired(output, settings.output.keep_days, entry, publication.before)
 
 
-def read_community(night: Night, record: RunRecord) -> Community:
-    community = Community(inputs=night.inputs, settings=night.settings, date=night.day, spark=night.spark)
+def read_community(night: Night, record: RunRecord, output: Output | None = None) -> Community:
+    had_members = bool(output and output.had_members())
+    community = Community(
+        inputs=night.inputs, settings=night.settings, date=night.day, spark=night.spark, had_members=had_members
+    )
     community.enter_in(record)
     return community
 

@@ -17,7 +17,7 @@ from sparkugc.engine.frames import Frames
 from sparkugc.engine.session import again_if_lost, sql_settings
 from sparkugc.engine.spark import as_frame
 from sparkugc.errors import InputError
-from sparkugc.models.tables import Served
+from sparkugc.models.tables import Served, item_facts
 from sparkugc.output.manifest import MODEL, Entry, Manifest
 from sparkugc.output.model_store import StoredModel, load_model
 from sparkugc.output.output import Output, existing_output
@@ -25,9 +25,11 @@ from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import REFRESHES_KEPT, remove_old_refreshes
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
-from sparkugc.pipeline.api import Community
-from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
+from sparkugc.pipeline.api import COPIED, Community
+from sparkugc.pipeline.bans import current_bans
 from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
+from sparkugc.pipeline.stored_lists import eligible_rows
+from sparkugc.pipeline.takedown import remove_excluded, taking_down_if_refused
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
 from sparkugc.progress import log
 
@@ -46,7 +48,7 @@ def refresh(asked: Refresh) -> None:
     # A first night that is still running has no model yet, but has the lock.
     if not output or not (output.manifest().current or output.storage.exists("_work")):
         raise _no_model(day.isoformat())
-    with output.storage.lock(is_refresh=True):
+    with output.storage.lock(is_refresh=True), taking_down_if_refused(output, asked.settings):
         publish_refresh(output, asked)
 
 
@@ -68,7 +70,9 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
     needs_all_items = any(not is_tonights or nights.newest(name, day) != last for name in wanted)
     added = added_text_vectors(storage, manifest)
     with (
-        refreshed(asked.spark, settings, stored, asked.at, {}, added, needs_all_items) as community,
+        refreshed(
+            asked.spark, settings, stored, asked.at, {}, added, needs_all_items, output.had_members()
+        ) as community,
         publishing(output, entry, record) as publication,
     ):
         community.enter_in(record)
@@ -80,11 +84,15 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
         # The night's own gates have just passed its sources.
         current = night if ends_night else current
         faults = gates.check_sources(record.counts, night, current, settings.gates)
-        if stored.log and current.get("starting_model") == origin.run_id and current["command"] == "refresh":
+        is_refreshed = not ends_night and manifest.latest().get("recommendations") != nights.latest().get(
+            "recommendations"
+        )
+        if stored.log and is_refreshed and current.get("starting_model") == origin.run_id:
             faults = chain(faults, gates.check_new_events(record, current, stored.log["uncounted"], settings.gates))
         gates.enforce(faults, asked.force)
         if (days := settings.refresh.active_days) and (served := _served(output, manifest, origin, day)):
-            community.served = Served(storage.stored_table(served.folder("recommendations")), days)
+            folders = {name: served.folder(name) for name in COPIED if storage.exists(served.folder(name))}
+            community.served = {name: Served(storage.stored_table(folder), days) for name, folder in folders.items()}
         for table in community.list_tables:
             with community.progress.stage("recommend" if table == "recommendations" else f"write {table}"):
                 if table in wanted and community.has_dropped_items:
@@ -93,6 +101,8 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
                 else:
                     publication.add(table, community.rows(table))
         store_added_text_vectors(publication, community)
+        if community.inputs.items is not None:
+            publication.store_item_facts(item_facts(community.dataset))
         community.enter_work_in(record)
         faults = gates.check_written_lists(publication, record, night, settings.gates, settings.recommend.top_n)
         gates.enforce(faults, asked.force)
@@ -129,15 +139,16 @@ def _add_from_night(
 ) -> None:
     inputs, settings = community.inputs, community.settings
     with closing(Frames(community.spark, settings.broadcast_rows)) as frames:
-        rules = current_bans(frames, settings, [nightly, as_frame(stored.tables["kept_events"])])
+        bans = current_bans(frames, settings, [nightly, as_frame(stored.tables["kept_events"])])
         if table == "similar_items":
             new = community.table(table).join(nightly.where("rank = 1"), "item_id", "left_anti")
-            rows = without_banned(nightly, table, rules).drop("run_id").union(new).orderBy("item_id", "rank")
+            rows = eligible_rows(nightly, table, bans).drop("run_id").union(new)
+            rows = rows.repartitionByRange("item_id").sortWithinPartitions("item_id", "rank")
         else:
             with sql_settings(community.spark, reading_settings(settings)):
                 met = inputs.events.where(F.col("time") < micros(community.cut)).select("user_id", "item_id")
                 known = inputs.items and frames.keep(met.join(inputs.items, "item_id").select("user_id", "creator_id"))
-            rows = without_banned(nightly, table, rules, known).drop("run_id")
+            rows = eligible_rows(nightly, table, bans, known).drop("run_id")
         publication.add(table, rows)
 
 

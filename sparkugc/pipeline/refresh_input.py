@@ -28,11 +28,12 @@ def refreshed(
     given: Mapping[str, DataFrame],
     added: Sequence[TextVectors],
     needs_all_items: bool,
+    had_members: bool,
 ) -> Community:
     """The site as of `at`, with this model."""
 
     def opened(inputs: Inputs | None) -> Community:
-        community = Community(settings=settings, spark=spark, inputs=inputs, at=at, **given)  # type: ignore[arg-type]
+        community = Community(settings=settings, spark=spark, inputs=inputs, at=at, had_members=had_members, **given)  # type: ignore[arg-type]
         try:
             community.features.given = replace(community.features.given, half_life=stored.log.get("half_life"))
             use_model(community, stored, added)

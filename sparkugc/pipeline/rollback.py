@@ -8,9 +8,10 @@ from itertools import islice
 from pyspark.sql import SparkSession
 
 from sparkugc.config.schema import Settings
+from sparkugc.data.audiences import count_audiences, refuse_unmatched
 from sparkugc.data.condensed import with_excluded
 from sparkugc.data.reading.inputs import RULE_COLUMNS
-from sparkugc.data.rules import hashes_of
+from sparkugc.data.rules import excluded_hashes
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.spark import as_frame
 from sparkugc.errors import InputError
@@ -21,7 +22,8 @@ from sparkugc.output.output import Output, open_output
 from sparkugc.output.publication import publishing
 from sparkugc.output.runs import new_run, read_record, recorded_runs
 from sparkugc.pipeline import gates
-from sparkugc.pipeline.bans import current_bans, remove_excluded, without_banned
+from sparkugc.pipeline.bans import current_bans, item_facts
+from sparkugc.pipeline.takedown import remove_excluded, taking_down_if_refused, without_banned
 from sparkugc.progress import log
 
 
@@ -32,7 +34,12 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
     entry, record = new_run("rollback", settings, date.fromisoformat(target.run_date))
     with storage.lock(), closing(Frames(spark, settings.broadcast_rows)) as frames:
         lists = storage.read_table(target.folder("recommendations"))
-        rules = current_bans(frames, settings, [lists])
+        bans = current_bans(frames, settings, [lists])
+        rules, sizes = bans.rules, bans.rules.counts() | bans.item_counts()
+        if bans.listed and "memberships" in rules.tables:
+            sizes |= count_audiences(bans.listed, rules)
+            if not output.had_members():
+                refuse_unmatched(sizes)
         users = lists.select("user_id").union(lists.select("creator_id")).distinct()
         try:
             rules.check_spelling(users, lists.select("item_id").distinct(), are_all=False)
@@ -41,28 +48,26 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
             if not force:
                 raise InputError(f"{doubt} For a rollback, --force will do.") from None
             log.warning("Overridden by --force: %s", doubt)
-        with publishing(output, entry, record) as publication:
+        with taking_down_if_refused(output, settings), publishing(output, entry, record) as publication:
             # A run that was killed as it published has only now been undone.
             _find(output, run_id)
             restored = read_record(output.table_writer, target)
-            record.inherit(restored, dict.fromkeys(RULE_COLUMNS) | rules.sizes)
+            record.inherit(restored, dict.fromkeys((*RULE_COLUMNS, *gates.UNMATCHED)) | sizes)
             record.rolled_back_to = run_id
             current = read_record(output.table_writer, publication.before.latest().get("recommendations"))
-            gates.enforce(gates.check_sources(rules.sizes, restored, current, settings.gates), force)
+            gates.enforce(gates.check_sources(sizes, restored, current, settings.gates), force)
             stored = storage.children(target.folder())
             for table in filter(stored.__contains__, TABLES):
-                publication.add(table, without_banned(storage.read_table(target.folder(table)), table, rules))
+                publication.add(table, without_banned(storage.read_table(target.folder(table)), table, bans))
+            if bans.listed:
+                publication.store_item_facts(bans.without_excluded(item_facts(bans.listed)))
             gates.enforce(gates.check_written_lists(publication, record, restored, settings.gates), force)
             if MODEL in stored:
                 model = load_model(storage, target)
                 tables = {
-                    name: without_banned(as_frame(rows).drop("run_id"), name, rules)
-                    for name, rows in model.tables.items()
+                    name: bans.without_excluded(as_frame(rows).drop("run_id")) for name, rows in model.tables.items()
                 }
-                named = {"excluded_users": "user_id", "excluded_items": "item_id"} if model.log else {}
-                hashes = {
-                    name: hashes_of(rules.tables[name], key) for name, key in named.items() if name in rules.tables
-                }
+                hashes = excluded_hashes(rules, bans.listed) if model.log else {}
                 store_model(publication, replace(model, tables=with_excluded(spark, tables, hashes)))
         remove_excluded(output, settings, entry, force)
 

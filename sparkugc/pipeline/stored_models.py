@@ -47,7 +47,7 @@ def to_stored(community: Community, published: Collection[str] = ()) -> StoredMo
     if not dataset.log.has_times:
         return StoredModel(model.name, rows, figures)
     recommender = recommender_for(model.name)
-    condensed = recommender.condense(model, features, settings)
+    condensed = recommender.condense(model, features, settings, [view.log for view in community.feeds.views])
     rows |= condensed_tables(dataset, condensed.only("kept"))
     if condensed.sources:
         blocks = model.blocks + (features.text_vectors if community.embeds_text else Blocks())
@@ -56,6 +56,8 @@ def to_stored(community: Community, published: Collection[str] = ()) -> StoredMo
         older = [name for name in OLDER_TABLES if name != "outside_content" or recommender.uses_content(model)]
         rows |= {f"kept_{name}": tables.by_id(dataset, name, kept) for name in narrowed}
         rows |= {name: tables.by_id(dataset, name, condensed) for name in older}
+        if (groups := community.feeds.older_groups(condensed)).sources:
+            rows["older_groups"] = tables.by_id(dataset, "older_groups", groups)
     described = describe_log(dataset, community.inputs, settings, condensed.figures)
     return StoredModel(model.name, rows, figures, described | {"half_life": features.trending.figures["half_life"]})
 
@@ -69,7 +71,10 @@ def use_model(community: Community, stored: StoredModel, added: Sequence[TextVec
     }
     if community.has_dropped_items:
         kept = {name: stored.tables[f"kept_{name}"] for name in NARROWED if f"kept_{name}" in stored.tables}
-        stored, wanted = replace(stored, tables={**stored.tables, **kept}), {*recommender.ranking_tables, *OLDER_TABLES}
+        stored, wanted = (
+            replace(stored, tables={**stored.tables, **kept}),
+            {*recommender.ranking_tables, *OLDER_TABLES, "older_groups"},
+        )
     community.model, features = _loaded(community, stored, wanted), community.features
     if recommender.uses_content(community.model):
         _check_content(community, stored.figures)

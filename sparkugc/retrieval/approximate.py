@@ -7,9 +7,10 @@ import numpy as np
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.log import IndexedLog, Partition
-from sparkugc.engine.blocks import Block, joined, of_kind, read_message
+from sparkugc.engine.blocks import Block, joined, of_kind, read_message, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.hashing import hash_fraction
+from sparkugc.retrieval.eligibility import is_public
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
 from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience
@@ -52,6 +53,8 @@ def _draw_users(scorer: FactorScorer, seed: int, partition: Partition) -> Iterat
 def _index(tried: Shared, top_n: int, groups: int, group: int, inbox: list[Block]) -> Iterator[Block]:
     users, items = joined(tried.blocks()), joined(of_kind(inbox, "items"))
     yield Block(group, "items", group, items)
-    if len(users["length"]) >= 2:
+    # Each audience's own items are searched exactly.
+    items = select_rows(items, is_public(items))
+    if len(users["length"]) >= 2 and len(items["item"]):
         rows = np.repeat(np.arange(len(users["length"])), users["length"])
         yield from index_block(Trial(users["vector"], rows, users["item"], top_n, groups), group, items)

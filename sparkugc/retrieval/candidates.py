@@ -33,8 +33,8 @@ def offer_candidates(lists: Lists, rows: Array, queries: Array, items: Arrays, p
 
     Once a list is full, the block is taken to hold no more than `share` of a list's items.
     """
-    is_here = find_unsorted(items["item"], lists.history) >= 0
-    consumed = np.bincount(expand(lists.history_starts)[is_here], minlength=len(lists.users))[rows]
+    is_here = find_unsorted(items["item"], lists.rules.history) >= 0
+    consumed = np.bincount(expand(lists.rules.history_starts)[is_here], minlength=len(lists.heaps))[rows]
     # Candidates are asked for in a few sizes, each with room for its users' consumed items.
     room = 2 ** np.ceil(np.log2(np.maximum(consumed, 8))).astype(np.int64)
     counts = room + np.where(lists.heaps[rows, 0] >= 0, share, lists.heaps.shape[1]) * (

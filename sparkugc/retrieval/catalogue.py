@@ -56,7 +56,8 @@ def share_catalogue(log: IndexedLog, name: str, blocks: Blocks, groups: int) -> 
 
 def item_rows(partition: Partition) -> Arrays:
     """The columns that every model's catalogue has."""
-    items = {name: partition["items"][name] for name in ("creator", "shown", "allowed")}
+    held = partition["items"]
+    items = {name: held[name] for name in ("creator", "shown", "allowed", "audiences") if name in held}
     return {"item": partition.indices("item")} | items | partition["item_ids"] | partition["fallback"]
 
 

@@ -1,6 +1,8 @@
 """An idle user's list from the one that is being served: what is still eligible keeps its order, and the fallback
 fills it up."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import pyarrow as pa
 
@@ -8,7 +10,7 @@ from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Array, Arrays, stacked
 from sparkugc.engine.ids import places_among
 from sparkugc.engine.sparse import Ragged, find
-from sparkugc.retrieval.lists import finished_lists, offer_each, offer_ranking
+from sparkugc.retrieval.lists import finished_lists, for_items, offer_each, offer_ranking
 from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, Order, citable, new_lists
 
 
@@ -24,8 +26,10 @@ def with_served_lists(
     for served in partition.received("served"):
         row = places_among(served["user_id"], audience.users["user_id"])
         chosen = np.flatnonzero(is_idle[row])
-        sources += [name for name in pa.Array.unique(served["source"]).to_pylist() if name not in sources]
-        rows = {"row": row[chosen], "source": places_among(served["source"], pa.array(sources))[chosen]}
+        # A feed's rows do not name theirs.
+        named = served.arrays.get("source") or pa.repeat(sources[0], len(row))
+        sources += [name for name in pa.Array.unique(named).to_pylist() if name not in sources]
+        rows = {"row": row[chosen], "source": places_among(named, pa.array(sources))[chosen]}
         rows |= {name: np.asarray(served[name])[chosen] for name in ("rank", "score")}
         for name in ("item", "because_item"):
             ids = served.arrays.get(f"{name}_id")
@@ -37,8 +41,12 @@ def with_served_lists(
     return audience.with_rows(served=Ragged.sorted_from(rows.pop("row"), len(audience), rows, "rank"))
 
 
-def copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
-    """Rows as `rank_users` gives them."""
+def copy_groups(order: Order, audience: Audience, catalogue: Catalogue) -> Iterator[Arrays]:
+    """Rows as `rank_groups` gives them."""
+    return (_copy_lists(order, members, catalogue) for members in audience.by_group())
+
+
+def _copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
     lists, served = new_lists(audience, order), audience.rows["served"]
     row, items = served.rows, served.columns["item"]
     # As its score, an entry's place in its list keeps the order and leads back to the entry.
@@ -46,14 +54,16 @@ def copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Arrays
     for block in catalogue:
         here = find(block.items["item"], items)
         shown = np.flatnonzero(np.append(block.items["shown"], False)[here])
-        offer_each(lists, row[shown], items[shown], block.items["creator"][here[shown]], places[shown])
+        creators = block.items["creator"][here[shown]]
+        offer_each(for_items(lists, block.items), row[shown], items[shown], creators, places[shown])
 
     short, history = np.flatnonzero(lists.heaps[:, 0] < 0), audience.history
     is_short = np.isin(row, short, kind="table")
-    both = {"item": np.append(history.columns["item"], items[is_short])}
-    seen = Ragged.sorted_from(np.append(history.rows, row[is_short]), len(audience), both, "item")
+    seen = Ragged(history.starts, {"item": history.columns["item"]}).merged(
+        row[is_short], {"item": items[is_short]}, "item"
+    )
+    unseen = lists._replace(rules=audience.with_rows(history=seen).eligibility)
     for block in (each.only(each.items["shown"]) for each in catalogue):
-        unseen = lists._replace(history_starts=seen.starts, history=seen.columns["item"])
         offer_ranking(unseen, short, block.items, block.items["fallback"], True)
 
     listed = finished_lists(lists)

@@ -14,12 +14,13 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from sparkugc.data.log import Partition
-from sparkugc.engine.blocks import Array, Arrays
+from sparkugc.engine.blocks import Array, Arrays, select_rows
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.devices import choose_device, uses_gpu
-from sparkugc.engine.sparse import look_up
+from sparkugc.engine.sparse import expand, look_up
 from sparkugc.retrieval.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
 from sparkugc.retrieval.candidates import from_device, from_index, offer_candidates
+from sparkugc.retrieval.eligibility import by_section, is_public
 from sparkugc.retrieval.index import Index
 from sparkugc.retrieval.lists import Lists, least_score, least_scores, of_length, offer, score_key
 from sparkugc.retrieval.reasons import most_alike
@@ -34,6 +35,8 @@ KEY_OFFSET = 64
 LONGEST = 181
 LOWEST, HIGHEST = -(2**15), 2**15 - 1
 SAMPLE_STRIDE = 16
+# Of a section's users and items. Fewer are scored one by one in the time that it takes to prepare a scan.
+FEWEST_PAIRS_SCANNED = 2**19
 EPSILON = float(np.finfo(np.float32).eps)
 
 
@@ -60,7 +63,25 @@ class FactorScorer(Scorer):
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
         queries, rows, items = audience.users["vector"], audience.personal, block.items
-        top_n = lists.heaps.shape[1]
+        if "audiences" not in items:
+            self._offer_to(lists, rows, queries, block)
+            return
+        order, (starts, firsts, lasts) = by_section(lists.rules, rows, items, np.arange(len(items["item"])))
+        rows, sizes = rows[expand(starts)], lasts - firsts
+        # A block's index holds its public items.
+        is_indexed = is_public(items)[order[firsts]] & ("index" in block.extra)
+        is_large = is_indexed | (sizes >= TILE_ITEMS) & (sizes * np.bincount(firsts)[firsts] >= FEWEST_PAIRS_SCANNED)
+        for search in np.flatnonzero(is_large)[np.unique(firsts[is_large], return_index=True)[1]]:
+            section = select_rows(items, order[firsts[search] : lasts[search]])
+            extra = block.extra if is_indexed[search] else {}
+            self._offer_to(lists, rows[firsts == firsts[search]], queries, ItemBlock(section, extra))
+        # By section, so that its vectors stay in the cache.
+        small = np.flatnonzero(~is_large)[np.argsort(firsts[~is_large], kind="stable")]
+        columns = (items[name] for name in ("vector", "bias", "item", "creator"))
+        _score_each(lists, rows[small], firsts[small], lasts[small], order, queries, *columns)
+
+    def _offer_to(self, lists: Lists, rows: Array, queries: Array, block: ItemBlock) -> None:
+        top_n, items = lists.heaps.shape[1], block.items
         if "index" in block.extra:
             index = Index.from_arrays(block.extra["index"])
             rows = offer_candidates(lists, rows, queries, items, from_index(index, items), index.share_of(top_n))
@@ -129,6 +150,18 @@ def _round(vectors: Array, tile: int, largest: int) -> Rounded:
     tiles -= whole
     error = (norms(tiles).max(axis=1) + 0.01) * unit
     return Rounded(whole.astype(np.int8).reshape(-1, tiles.shape[2]), unit, longest + error, error)
+
+
+@compiled
+def _score_each(
+    lists: Lists, rows: Array, firsts: Array, lasts: Array, order: Array,
+    queries: Array, keys: Array, biases: Array, items: Array, creators: Array,
+) -> None:  # fmt: skip
+    for search, row in enumerate(rows):
+        for place in order[firsts[search] : lasts[search]]:
+            key = score_key(dot(queries, row, keys, place) + biases[place], items[place])
+            if key > lists.heaps[row, 0]:
+                offer(lists, row, key, items[place], creators[place])
 
 
 @compiled

@@ -1,30 +1,36 @@
-"""The fallback: the list that belongs to no user."""
+"""The fallback: the list that belongs to no user. A feed with groups has one for each."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from sparkugc.config.schema import Recommend
 from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Arrays, Block, select_rows
 from sparkugc.engine.sparse import find
 from sparkugc.retrieval.catalogue import item_rows
+from sparkugc.retrieval.eligibility import as_memberships
 from sparkugc.retrieval.lists import finished_lists, impersonal_lists, offer_ranking
+from sparkugc.retrieval.scan import Order
 
 
-def best_of_partition(chosen: Recommend, partition: Partition) -> Iterator[Block]:
+def best_of_partition(order: Order, partition: Partition) -> Iterator[Block]:
     items = item_rows(partition)
-    best = _best(chosen, select_rows(items, items["shown"]))
+    best = _best(order, select_rows(items, items["shown"]))
     yield partition.block("best", select_rows(best, np.argsort(best["item"])), to=0)
 
 
-def fallback_rows(chosen: Recommend, partition: Partition) -> Iterator[Arrays]:
+def fallback_rows(order: Order, partition: Partition) -> Iterator[Arrays]:
     """From every partition's best."""
-    yield _best(chosen, partition["best"])
+    yield _best(order, partition["best"])
 
 
-def _best(chosen: Recommend, items: Arrays) -> Arrays:
-    lists = impersonal_lists(1, chosen.top_n, chosen.max_per_creator or 0)
-    offer_ranking(lists, np.arange(1), items, items["fallback"], False)
+def _best(order: Order, items: Arrays) -> Arrays:
+    if "feed_group" in items:
+        groups, sizes = np.unique(items["audiences"][:, 0], return_counts=True)
+        length = min(order.top_n, int(sizes.max(initial=1)))
+        lists = impersonal_lists(len(groups), length, order.cap, as_memberships(groups[:, None]))
+    else:
+        lists = impersonal_lists(1, order.top_n, order.cap)
+    offer_ranking(lists, np.arange(len(lists.heaps)), items, items["fallback"], False)
     listed = finished_lists(lists)
     return select_rows(items, find(items["item"], listed["item"])) | {name: listed[name] for name in ("rank", "score")}

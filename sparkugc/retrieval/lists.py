@@ -7,7 +7,8 @@ import numpy as np
 from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.heaps import EMPTY, INDEX_BITS, pack_key, replace_least, unpack_keys
-from sparkugc.engine.sparse import row_holds
+from sparkugc.engine.sparse import Ragged
+from sparkugc.retrieval.eligibility import Eligibility, Searches, by_section, is_eligible
 
 SIGN = 0x80000000
 ALL_BITS = 0xFFFFFFFF
@@ -17,29 +18,31 @@ class Lists(NamedTuple):
     """One heap of keys for each user. A fallback key is negative, so any score of the model beats it."""
 
     heaps: Array  # (users, top_n)
-    users: Array
-    history_starts: Array
-    history: Array  # each user's consumed items, sorted
-    blocked_starts: Array
-    blocked: Array  # each user's blocked creators, sorted
+    rules: Eligibility
     # Under a cap, a row of `heaps` only keeps its least key first, and `creators` has each key's creator.
     cap: int  # 0: none
     creators: Array
 
 
+def empty_lists(rules: Eligibility, length: int, cap: int = 0) -> Lists:
+    count = len(rules.users)
+    return Lists(
+        np.full((count, length), EMPTY), rules, cap, np.full((count, length if cap else 0), NO_CREATOR, np.int32)
+    )
+
+
 def of_length(lists: Lists, length: int) -> Lists:
     """Empty lists for the same users, under the same rules."""
-    users = len(lists.users)
-    creators = np.full((users, length if lists.cap else 0), NO_CREATOR, np.int32)
-    return lists._replace(heaps=np.full((users, length), EMPTY), creators=creators)
+    return empty_lists(lists.rules, length, lists.cap)
 
 
-def impersonal_lists(count: int, length: int, cap: int) -> Lists:
-    """Under no rule but the cap."""
-    starts = np.zeros(count + 1, np.int64)
-    none = np.empty(0, np.int32)
-    nobody = np.full(count, NO_CREATOR - 1, np.int32)
-    return of_length(Lists(none, nobody, starts, none, starts, none, cap, none), length)
+def impersonal_lists(count: int, length: int, cap: int, memberships: Ragged | None = None) -> Lists:
+    return empty_lists(Eligibility.without_owners(count, memberships), length, cap)
+
+
+def for_items(lists: Lists, items: Arrays) -> Lists:
+    """The same lists, ready to be offered these items."""
+    return lists._replace(rules=lists.rules.for_items(items))
 
 
 def finished_lists(lists: Lists) -> Arrays:
@@ -85,12 +88,7 @@ def least_scores(heaps: Array, rows: Array) -> Array:
 @compiled_leaf
 def offer(lists: Lists, row: int, key: int, item: int, creator: int) -> None:
     """Add an item to a user's list if it is good enough and eligible."""
-    if (
-        key > lists.heaps[row, 0]
-        and creator != lists.users[row]
-        and not row_holds(lists.history_starts, lists.history, row, item)
-        and not row_holds(lists.blocked_starts, lists.blocked, row, creator)
-    ):
+    if key > lists.heaps[row, 0] and is_eligible(lists.rules, row, item, creator):
         if lists.cap:
             _admit_under_cap(lists.heaps[row], lists.creators[row], lists.cap, key, creator)
         else:
@@ -127,17 +125,19 @@ def offer_each(lists: Lists, rows: Array, items: Array, creators: Array, scores:
 
 def offer_ranking(lists: Lists, rows: Array, items: Arrays, scores: Array, is_fallback: bool) -> None:
     """Offer the same scores to each of these users."""
-    order = np.lexsort((items["item"], -scores))
-    _offer_in_order(
-        lists, rows, items["item"][order], items["creator"][order], scores[order], EMPTY if is_fallback else 0
-    )
+    order, searches = by_section(lists.rules, rows, items, np.lexsort((items["item"], -scores)))
+    in_order = items["item"][order], items["creator"][order], scores[order]
+    _offer_in_order(for_items(lists, items), rows, searches, *in_order, EMPTY if is_fallback else 0)
 
 
 @compiled
-def _offer_in_order(lists: Lists, rows: Array, items: Array, creators: Array, scores: Array, tier: int) -> None:
-    for row in rows:
-        for place in range(len(items)):
-            key = score_key(scores[place], items[place]) | tier
-            if key <= lists.heaps[row, 0]:
-                break
-            offer(lists, row, key, items[place], creators[place])
+def _offer_in_order(
+    lists: Lists, rows: Array, searches: Searches, items: Array, creators: Array, scores: Array, tier: int
+) -> None:
+    for line, row in enumerate(rows):
+        for search in range(searches.starts[line], searches.starts[line + 1]):
+            for place in range(searches.firsts[search], searches.lasts[search]):
+                key = score_key(scores[place], items[place]) | tier
+                if key <= lists.heaps[row, 0]:
+                    break
+                offer(lists, row, key, items[place], creators[place])

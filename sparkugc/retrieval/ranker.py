@@ -10,8 +10,8 @@ import pyarrow as pa
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Arrays, select_rows, stacked
 from sparkugc.engine.engine import Blocks
-from sparkugc.retrieval.copies import copy_lists, with_served_lists
-from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_users
+from sparkugc.retrieval.copies import copy_groups, with_served_lists
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_groups
 
 
 @dataclass(frozen=True)
@@ -41,12 +41,14 @@ class Ranker:
 
 
 def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
-    """user_id, rank, item_id, creator_id, score, source, and if asked for, because_item_id."""
+    """user_id, rank, item_id, creator_id, score, source, and where there is one, because_item_id or feed_group."""
     catalogue, everyone, names = ranking.load_catalogue(), Audience.of(partition), ["fallback", *ranking.sources]
     if order.active_days:
         everyone = with_served_lists(everyone, partition, order.active_days, catalogue, names)
     sources = pa.array(names)
-    for audience in ranking.batches(order.top_n, everyone, partition):
+    groups = everyone.users["groups"].shape[1] if "groups" in everyone.users else 0
+    ids = ["item_id", "creator_id", "feed_group"] if groups else ["item_id", "creator_id"]
+    for audience in ranking.batches(order.top_n * max(groups, 1), everyone, partition):
         listed = _listed(ranking.scorer, order, audience, catalogue)
         rows = listed | {
             "user_id": audience.users["user_id"].take(listed["row"]),
@@ -54,16 +56,16 @@ def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[
         }
         if order.explain:
             rows["because_item_id"] = ids_of(listed["because_item"], catalogue, ["item_id"])["item_id"]
-        yield rows | ids_of(listed["item"], catalogue, ["item_id", "creator_id"])
+        yield rows | ids_of(listed["item"], catalogue, ids)
 
 
 def _listed(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
     if "served" not in audience.rows:
-        return rank_users(scorer, order, audience, catalogue)
-    is_copied, pieces = audience.rows["served"].lengths > 0, []
-    for chosen, make in ((~is_copied, partial(rank_users, scorer)), (is_copied, copy_lists)):
-        if len(rows := np.flatnonzero(chosen)):
-            listed = make(order, audience.take(rows), catalogue)
-            pieces.append(listed | {"row": rows[listed["row"]]})
+        pieces = list(rank_groups(scorer, order, audience, catalogue))
+    else:
+        is_copied, pieces = audience.rows["served"].lengths > 0, []
+        for chosen, make in ((~is_copied, partial(rank_groups, scorer)), (is_copied, copy_groups)):
+            if len(rows := np.flatnonzero(chosen)):
+                pieces += [each | {"row": rows[each["row"]]} for each in make(order, audience.take(rows), catalogue)]
     listed = stacked(pieces)
-    return select_rows(listed, np.argsort(listed["row"], kind="stable"))
+    return select_rows(listed, np.argsort(listed["row"], kind="stable")) if len(pieces) > 1 else listed

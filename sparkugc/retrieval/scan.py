@@ -4,22 +4,26 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from sparkugc.data.log import Partition
-from sparkugc.engine.blocks import Array, Arrays, select_rows
-from sparkugc.engine.ids import take
+from sparkugc.engine.blocks import NO_CREATOR, NOBODY, Array, Arrays, Block, select_rows
+from sparkugc.engine.ids import places_among, take
 from sparkugc.engine.sparse import Ragged, find, row_starts
-from sparkugc.retrieval.lists import Lists, finished_lists, of_length, offer_ranking
+from sparkugc.retrieval.eligibility import NO_OWNER, Eligibility, are_eligible, as_memberships
+from sparkugc.retrieval.lists import Lists, empty_lists, finished_lists, for_items, offer_ranking
+
+if TYPE_CHECKING:
+    from sparkugc.config.schema import Recommend
 
 NO_REASON = -1
 # What bounds a task's memory: the places in the lists and among the candidates of one batch of users.
 PLACES_PER_BATCH, USERS_PER_BATCH = 2**25, 2**16
 # What a task needs of the log for its audience.
-AUDIENCE_KINDS = ("targets", "pairs", "hidden", "works")
+AUDIENCE_KINDS = ("targets", "pairs", "hidden", "works", "memberships", "cooled")
 # From rows of the audience and places in a block of items to a new float32 matrix of scores.
 type DenseScores = Callable[[Array, Array | slice], Array]
 
@@ -30,7 +34,7 @@ class Audience:
 
     users: Arrays
     # For each user: their `history` by item, in which `events` is 0 for a hidden item; the creators whom they have
-    # `blocked`; their `works`; and what the scorer adds.
+    # `blocked`; their `works`; any `memberships`; and what the scorer adds.
     rows: Mapping[str, Ragged]
 
     @classmethod
@@ -38,22 +42,24 @@ class Audience:
         """The targets, or without that block all of the partition's users, under no rules."""
         first, size = partition.first("user"), partition.size("user")
         users = {"user": partition.indices("user"), "smoothing": np.full(size, np.nan)}
-        blocked = Ragged(np.zeros(size + 1, np.int64), {"creator": np.empty(0, np.int32)})
+        rows = {"blocked": Ragged(np.zeros(size + 1, np.int64), {"creator": np.empty(0, np.int32)})}
         for targets in partition.received("targets"):
-            users = {name: targets[name] for name in ("user", "user_id", "smoothing")}
-            blocked = Ragged(targets["blocked_starts"], {"creator": targets["blocked"]})
-        history, hidden, works = (partition.ragged(kind) for kind in ("pairs", "hidden", "works"))
-        if count := hidden.starts[-1]:
-            both = {
-                name: np.append(column, hidden.columns.get(name, np.zeros(count, column.dtype)))
-                for name, column in history.columns.items()
+            users = {
+                name: targets[name] for name in ("user", "user_id", "smoothing", "groups") if name in targets.arrays
             }
-            history = Ragged.sorted_from(np.append(history.rows, hidden.rows), size, both, "item")
+            rows["blocked"] = Ragged(targets["blocked_starts"], {"creator": targets["blocked"]})
+        history, hidden, works = (partition.ragged(kind) for kind in ("pairs", "hidden", "works"))
+        if hidden.starts[-1]:
+            history = history.merged(hidden.rows, hidden.columns, "item")
         if not np.array_equal(place := np.minimum(users["user"] - first, size), np.arange(size)):
             history, works = history.take(place), works.take(place)
-        return cls(
-            users | {"scored": np.ones(len(place), bool)}, {"history": history, "blocked": blocked, "works": works}
-        )
+        for cooled in (_rows_of(users["user_id"], block) for block in partition.received("cooled")):
+            # Having been shown an item is not knowing its creator.
+            unknown = {"creator": np.full(cooled.starts[-1], NO_CREATOR, np.int32)}
+            history = history.merged(cooled.rows, cooled.columns | unknown, "item")
+        for block in partition.received("memberships"):
+            rows["memberships"] = _rows_of((users if "user_id" in users else partition["users"])["user_id"], block)
+        return cls(users | {"scored": np.ones(len(place), bool)}, rows | {"history": history, "works": works})
 
     def __len__(self) -> int:
         return len(self.users["user"])
@@ -66,6 +72,22 @@ class Audience:
     def personal(self) -> Array:
         """The rows of the users whom the model can score."""
         return np.flatnonzero(self.users["scored"])
+
+    @property
+    def eligibility(self) -> Eligibility:
+        return Eligibility.of(self.users["user"], self.history, self.rows["blocked"], self.rows.get("memberships"))
+
+    def by_group(self) -> Iterator["Audience"]:
+        """For a feed with groups, these users as members of their first group, then of their second, and so on."""
+        if "groups" not in self.users:
+            yield self
+            return
+        held = self.rows.get("memberships") or as_memberships(np.empty((len(self), 0), np.int64))
+        for groups in self.users["groups"].T:
+            rows = np.flatnonzero(groups != NOBODY)
+            keys = np.append(held.columns["audience"], groups[rows])
+            order = np.lexsort((keys, rows := np.append(held.rows, rows)))
+            yield self.with_rows(memberships=Ragged(row_starts(rows, len(self)), {"audience": keys[order]}))
 
     def with_users(self, **columns: Array) -> "Audience":
         return replace(self, users=self.users | columns)
@@ -90,8 +112,15 @@ class Audience:
         )
 
 
+def _rows_of(ids: pa.Array, block: Block) -> Ragged:
+    """From a block with compressed rows for some `user_id`."""
+    arrays = dict(block.arrays)
+    known = arrays.pop("user_id")
+    return Ragged.of(arrays).take(places_among(ids, known) % (len(known) + 1))
+
+
 class ItemBlock(NamedTuple):
-    # In order: item, creator, shown, allowed, fallback, scored, their ids, and the scorer's own columns.
+    # In order: item, creator, shown, allowed, fallback, scored, their ids, any audiences, and the scorer's own columns.
     items: Arrays
     extra: Mapping[str, Arrays]  # the scorer's other tables for these items, by kind
 
@@ -155,33 +184,39 @@ class Order:
     explain: bool = False
     active_days: float | None = None  # a user who has been idle for longer keeps the list that is being served
 
+    @classmethod
+    def of(cls, chosen: "Recommend") -> "Order":
+        return cls(chosen.top_n, chosen.max_per_creator or 0, chosen.explain)
+
 
 def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
     """Rows of row (in the audience), rank, item, score, source (0: the fallback), and if asked for, because_item."""
-    lists = new_lists(audience, order)
-    scorer, audience = scorer.prepared(lists, audience, catalogue)
-    for block in catalogue:
-        fill_lists(scorer, lists, audience, block)
-    listed = finished_lists(lists)
-    starts = row_starts(listed["row"], len(audience))
-    listed["source"] *= scorer.sources(starts, listed["item"])
-    if order.explain:
-        reasons = scorer.reasons(citable(audience, catalogue), starts, listed, catalogue)
-        listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
-    return listed
+    return next(rank_groups(scorer, order, audience, catalogue))
+
+
+def rank_groups(scorer: Scorer, order: Order, everyone: Audience, catalogue: Catalogue) -> Iterator[Arrays]:
+    """The same for each of `by_group`. The scorer may keep what it has worked out of the users."""
+    for members in everyone.by_group():
+        lists = new_lists(members, order)
+        scorer, audience = scorer.prepared(lists, members, catalogue)
+        for block in catalogue:
+            fill_lists(scorer, lists, audience, block)
+        listed = finished_lists(lists)
+        starts = row_starts(listed["row"], len(audience))
+        listed["source"] *= scorer.sources(starts, listed["item"])
+        if order.explain:
+            reasons = scorer.reasons(citable(audience, catalogue), starts, listed, catalogue)
+            listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
+        yield listed
 
 
 def new_lists(audience: Audience, order: Order) -> Lists:
-    history, blocked = audience.history, audience.rows["blocked"]
-    empty = Lists(
-        np.empty(0), audience.users["user"], history.starts, history.columns["item"],
-        blocked.starts, blocked.columns["creator"], order.cap, np.empty(0),
-    )  # fmt: skip
-    return of_length(empty, order.top_n)
+    return empty_lists(audience.eligibility, order.top_n, order.cap)
 
 
 def fill_lists(scorer: Scorer, lists: Lists, audience: Audience, block: ItemBlock) -> None:
     block, personal = block.only(block.items["shown"]), audience.personal
+    lists = for_items(lists, block.items)
     items, scored = block.items, block.only(block.items["scored"])
     if len(personal) and len(scored.items["item"]):
         scorer.offer(lists, audience, scored)
@@ -207,12 +242,16 @@ def ids_of(items: Array, catalogue: Catalogue, names: Sequence[str]) -> Arrays:
 
 def citable(audience: Audience, catalogue: Catalogue) -> Audience:
     """With only those consumed items and works that a reason may name."""
-    history, works, blocked = audience.history, audience.rows["works"], audience.rows["blocked"]
-    items = np.append(history.columns["item"], works.columns["item"])
-    allowed = np.zeros(len(items), bool)
+    history, works = audience.history, audience.rows["works"]
+    rows, items = np.append(history.rows, works.rows), np.append(history.columns["item"], works.columns["item"])
+    # Unlike a listed item, a reason is one that the user has consumed or created.
+    nobody, allowed = np.full(len(audience), NO_OWNER, np.int32), np.zeros(len(items), bool)
+    rules = Eligibility.of(nobody, None, audience.rows["blocked"], audience.rows.get("memberships"))
     for block in catalogue:
-        allowed |= np.append(block.items["allowed"], False)[find(block.items["item"], items)]
+        place = find(block.items["item"], items)
+        here = np.flatnonzero(np.append(block.items["allowed"], False)[place])
+        creators = block.items["creator"][place[here]]
+        allowed[here] = are_eligible(rules.for_items(block.items), rows[here], items[here], creators)
     consumed, made = np.split(allowed, [history.starts[-1]])
-    keys = (each.rows.astype(np.int64) * 2**32 + each.columns["creator"] for each in (blocked, history))
-    history = history.where(consumed & (history.columns["events"] > 0) & (find(*keys) < 0))
+    history = history.where(consumed & (history.columns["events"] > 0))
     return audience.with_rows(history=history, works=works.where(made))

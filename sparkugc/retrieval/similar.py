@@ -13,13 +13,15 @@ from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import distinct_sorted, find
 from sparkugc.retrieval.catalogue import item_rows
 from sparkugc.retrieval.content import Documents, Vocabulary, likenesses, offer_by_terms
+from sparkugc.retrieval.eligibility import as_memberships
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.lists import finished_lists, impersonal_lists, offer_each, offer_ranking
+from sparkugc.retrieval.lists import Lists, finished_lists, for_items, impersonal_lists, offer_each, offer_ranking
 from sparkugc.retrieval.scan import Audience, ItemBlock
 
 # Every item's content is compared with that of this many, the most trending.
 MOST_COMPARED = 2**17
 CANDIDATES_AT_ONCE = 2**21
+COMPARED_COLUMNS = ("item", "item_id", "creator", "audiences")
 
 
 def share_compared_items(log: IndexedLog, content: Blocks, trending: Blocks) -> Shared:
@@ -46,17 +48,29 @@ def similar_rows(
         # Squared, so that a chance word in common counts for little beside shared consumers.
         unlike[pair[len(anchor) :]] *= 1 - likeness.clip(0, 1) ** 2
         anchor, other, scores = (keys >> 32).astype(np.int32), keys.astype(np.int32), 1 - unlike
-        both = stacked([{name: each[name] for name in ("item", "item_id", "creator")} for each in (others, pool)])
+        both = stacked([{name: each[name] for name in COMPARED_COLUMNS if name in each} for each in (others, pool)])
         others = select_rows(both, np.unique(both["item"], return_index=True)[1])
     anchors, rows = distinct_sorted(anchor)
     length, place = min(chosen.similar_items or 0, int(np.bincount(rows).max(initial=1))), find(others["item"], other)
-    lists = impersonal_lists(len(anchors), length, chosen.max_per_creator or 0)
+    lists = _lists_of(anchors - partition.first("item"), length, chosen, _by_place(others), partition)
     offer_each(lists, rows, place, others["creator"][place], scores)
     listed = finished_lists(lists)
     yield listed | {
         "item_id": partition["item_ids"]["item_id"].take(anchors[listed["row"]] - partition.first("item")),
         "similar_item_id": others["item_id"].take(listed["item"]),
     }
+
+
+def _by_place(items: Arrays) -> Arrays:
+    kept = {name: items[name] for name in ("creator", "audiences") if name in items}
+    return kept | {"item": np.arange(len(items["item"]), dtype=np.int32)}
+
+
+def _lists_of(anchors: Array, length: int, chosen: Recommend, items: Arrays, partition: Partition) -> Lists:
+    """Whoever sees an item is sure to have its audiences, and no others."""
+    held = partition["items"]
+    memberships = as_memberships(held["audiences"][anchors]) if "audiences" in held else None
+    return for_items(impersonal_lists(len(anchors), length, chosen.max_per_creator or 0, memberships), items)
 
 
 def _by_consumers(chosen: Recommend, share: float, items: Arrays, pairs: Arrays) -> tuple[Array, Array, Array]:
@@ -76,7 +90,7 @@ def _by_content(
     """Distinct pairs of an item here and one of the pool's, the given ones among them, with their likeness."""
     vocabulary, first = Vocabulary.of(pool["tokens"]), partition.first("item")
     documents = Documents.of(pool, vocabulary).balanced(vocabulary)
-    items = {"item": np.arange(len(pool["item"]), dtype=np.int32), "creator": pool["creator"]}
+    items = _by_place(pool)
     # The two searches each see a part of the likeness, and both find the item itself.
     length, own = 2 * min(chosen.similar_items or 0, len(pool["item"])) + 2, np.flatnonzero(_has_content(partition))
     pieces = []
@@ -86,7 +100,7 @@ def _by_content(
             np.arange(len(some)),
         )
         by_terms, by_vector, trending = (
-            impersonal_lists(len(some), size, chosen.max_per_creator or 0) for size in (length, length, length // 2)
+            _lists_of(some, size, chosen, items, partition) for size in (length, length, length // 2)
         )
         if len(pool["item"]):
             # Of the items that share a common term, the most trending are searched.
@@ -118,7 +132,7 @@ def _has_content(partition: Partition) -> Array:
 
 def _offer_compared(partition: Partition) -> Iterator[Block]:
     scores = np.where(_has_content(partition), partition["fallback"]["fallback"], -np.inf)
-    yield offer_values(partition.number, scores[:, None])
+    yield offer_values(partition.number, scores[:, None], partition["items"].get("audiences"))
 
 
 def _describe_compared(partition: Partition) -> Iterator[Block]:

@@ -15,6 +15,7 @@ import pytest
 from commands import command, current, latest, lists_on, run_on
 from logs import forum, planted
 from processes import ENVIRONMENT, QUICK_JVM, ROOT, finish, running
+from traces import delete_from_input, erased, named_log, traces
 
 BRIEF = f"""
 [spark]
@@ -199,3 +200,28 @@ def test_48_refreshes_leave_only_their_records_behind(timed_site):
     assert len(list((out / "_runs").iterdir())) == 4
     assert max(sizes[2:24]) < 1.01 * sizes[2]
     assert max(sizes[26:]) < 1.01 * sizes[26] < 1.1 * sizes[2]
+
+
+def test_an_erasure_that_is_killed_at_its_changes_is_finished_by_the_next(spark, tmp_path):
+    log, out = named_log(), tmp_path / "out"
+    conf = log.write(tmp_path, f"[model]\nname = 'trending'\n[spark]\ndriver.extraJavaOptions = '{QUICK_JVM}'")
+    assert command("run", conf, date="2023-12-30") == 0
+    delete_from_input(log, tmp_path)
+    shutil.copytree(out, tmp_path / "pristine")
+    settings = erased(tmp_path)
+
+    def driver(step, delay=0):
+        asked = ["erase", conf, "--set", f"input.erased_users.path={tmp_path}/erased.parquet"]
+        return [sys.executable, Path(__file__).with_name("dying_driver.py"), step, delay, *asked]
+
+    changes = [line for line in finish(driver(-1), tmp_path / "log").splitlines() if line.startswith("change:")]
+    lists, rewriting = lists_on(out, "2023-12-30"), changes.index("change: _staging")
+    for moment in [(rewriting, 0.4), *((int(step), 0) for step in np.linspace(1, len(changes) - 1, 5))]:
+        shutil.rmtree(out)
+        shutil.copytree(tmp_path / "pristine", out)
+        with running(driver(*moment), tmp_path / "log") as process:
+            assert process.wait() == -9
+        assert len(latest(out, "recommendations")) >= len(lists)
+        assert command("erase", conf, **settings) == 0
+        assert traces(out, ["a-user", "a-post"]) == []
+        pd.testing.assert_frame_equal(lists_on(out, "2023-12-30"), lists)

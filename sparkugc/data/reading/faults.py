@@ -60,7 +60,7 @@ def explained(setting: str) -> Iterator[None]:
         raise InputError(f"{setting}: {cause}\nCheck the path, and its {keys}.") from None
 
 
-def first_lines(error: Exception) -> str:
+def first_lines(error: Exception | str) -> str:
     """Spark's message without the query plan that follows it."""
     return re.sub(r"\s*SQLSTATE: \w+", "", str(error).strip().split("\n")[0]).rstrip(";")
 

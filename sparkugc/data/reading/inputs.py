@@ -4,14 +4,13 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial, reduce
-from typing import NamedTuple
 
 from pyspark.errors import AnalysisException
 from pyspark.sql import Column, DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import DataType, IntegralType, LongType, NullType, StringType
 
-from sparkugc.config.schema import Interactions, Items, Settings, Source
+from sparkugc.config.schema import Feed, Impressions, Interactions, Items, Settings
 from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.columns import (
     FILE,
@@ -26,6 +25,7 @@ from sparkugc.data.reading.columns import (
 )
 from sparkugc.data.reading.content_columns import content_columns
 from sparkugc.data.reading.faults import MALFORMED, explained, refusing
+from sparkugc.data.reading.item_rules import audience_column, feed_columns, key_of, names_in
 from sparkugc.data.reading.listing import Files
 from sparkugc.data.reading.sources import files_of, open_source
 from sparkugc.engine.session import sql_settings
@@ -35,19 +35,26 @@ RULE_COLUMNS = {
     "blocked_items": ["item_id"],
     "blocked_creators": ["user_id", "creator_id"],
     "excluded_users": ["user_id"],
+    "erased_users": ["user_id"],
     "target_users": ["user_id"],
+    "memberships": ["user_id", "audience"],
 }
-# The sources that can forbid what a list holds.
-BANS = ("items", "blocked_items", "blocked_creators", "excluded_users")
+# The sources that leave users out, and all that can forbid what a list holds.
+EXCLUSIONS = ("excluded_users", "erased_users")
+BANS = ("items", "blocked_items", "blocked_creators", "memberships", *EXCLUSIONS)
 IDS = ("user_id", "item_id")
 # What is read besides the ids: each column's setting, and its name without one.
 OTHER_COLUMNS: dict[str, dict[str, str | None]] = {
     "interactions": {"time": "timestamp", "kind": None},
-    "items": {"created_at": "created_at"},
+    "items": {"created_at": "created_at", "audience": None},
+    "impressions": {"time": "timestamp"},
     "preferences": {"smoothing": "smoothing"},
 }
 # The other words for a missing value may be someone's name, which only the whole log can tell.
 NEVER_A_NAME = ("NULL",)
+
+# From a time to the impressions since then, with the columns of events.
+type ImpressionReader = Callable[[int], DataFrame]
 
 
 @dataclass(frozen=True)
@@ -63,7 +70,7 @@ class Carried:
     excluded_items: DataFrame | None  # their `hash`
     # Items in the input whose consumers it lacks, so that they may not be shown.
     unshown: Sequence[DataFrame] = ()
-    item_rows: int | None = None  # of the whole items table, where only a part is indexed
+    all_items: DataFrame | None = None  # where only a part is indexed
 
 
 @dataclass(frozen=True)
@@ -72,7 +79,7 @@ class Inputs:
     `bad_row` that of a row that could not be taken apart."""
 
     events: DataFrame  # user_id, item_id, time, bad_time, bad_row, file, kind, weight (null: the kind has none)
-    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row, file, and its content columns
+    items: DataFrame | None  # item_id, creator_id, time, bad_time, bad_row, file, and the columns of content and rules
     preferences: DataFrame | None  # user_id, smoothing
     rules: Mapping[str, DataFrame]  # those of RULE_COLUMNS that are set, with ids in the log's types
     events_have_times: bool
@@ -81,11 +88,13 @@ class Inputs:
     # For each source that is plain files, their stamps by path.
     files: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     carried: Carried | None = None
+    impressions: ImpressionReader | None = None
 
-
-class Bans(NamedTuple):
-    rules: dict[str, DataFrame]  # those that forbid something
-    items: DataFrame | None  # item_id, creator_id
+    @property
+    def excluded_users(self) -> DataFrame | None:
+        """The `user_id` of the erased ones too."""
+        tables = [self.rules[name].select("user_id") for name in EXCLUSIONS if name in self.rules]
+        return reduce(DataFrame.union, tables) if tables else None
 
 
 def reading_settings(settings: Settings) -> dict[str, str]:
@@ -113,10 +122,11 @@ def read_inputs(
     with sql_settings(spark, reading_settings(settings)):
         frames = {name: [frame] for name, frame in given.items()}
         sources = {name: source for name, source in settings.input if source and name not in given}
+        _check_sources_are_there(settings, {*given, *sources})
         listed = {name: files_of(spark, source, f"input.{name}") for name, source in sources.items()}
         if carried and (unfinished := _unfinished(spark, settings, listed.get("interactions"), carried)):
             frames["interactions"] = unfinished
-        frames |= {name: _open(spark, sources[name], name, listed[name]) for name in sources if name not in frames}
+        frames |= {name: _open(spark, settings, name, listed[name]) for name in sources if name not in frames}
         read = partial(_events, settings.input.interactions, since=carried.since if carried else None)
         events, events_have_times = _joined(frames["interactions"], read)
         if carried:
@@ -126,14 +136,31 @@ def read_inputs(
             events = events.withColumns({key: F.col(key).cast(kind) for key, kind in types.items()})
         items, items_have_times = None, False
         if "items" in frames:
-            items, items_have_times = _joined(frames["items"], partial(_items, settings.input.items or Items()))
+            items, items_have_times = _joined(
+                frames["items"], partial(_items, settings.input.items or Items(), settings.feeds)
+            )
             events, items = _with_shared_id_types(events, items)
         preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
         rules = read_rules(frames, events.schema["user_id"].dataType, events.schema["item_id"].dataType)
     columns = (each for name in ("interactions", "items") for frame in frames.get(name, ()) for each in frame.schema)
     is_untyped = any(column.metadata.get(UNTYPED) for column in columns)
     stamps = {name: files.stamps for name, files in listed.items() if files}
-    return Inputs(events, items, preferences, rules, events_have_times, items_have_times, is_untyped, stamps, carried)
+    shown = None
+    if "impressions" in frames:
+        shown = partial(_impressions, settings.input.impressions or Impressions(), frames["impressions"])
+    have_times = events_have_times, items_have_times
+    return Inputs(events, items, preferences, rules, *have_times, is_untyped, stamps, carried, shown)
+
+
+def _check_sources_are_there(settings: Settings, names: Collection[str]) -> None:
+    has_audiences = bool(settings.input.items and settings.input.items.audience and "items" in names)
+    if has_audiences and "memberships" not in names:
+        raise InputError("input.items.audience needs input.memberships, which says who is in each audience.")
+    if "memberships" in names and not has_audiences:
+        raise InputError("input.memberships would hide nothing. Name the items' column in input.items.audience.")
+    for name, feed in settings.feeds.items():
+        if feed.reads_items and "items" not in names:
+            raise InputError(f"feeds.{name}: where and group_by need an items table. Set input.items.")
 
 
 def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: DataType) -> dict[str, DataFrame]:
@@ -144,26 +171,34 @@ def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: Data
         with explained(setting):
             for frame in frames[name]:
                 ids = (id_column(frame, column, setting).cast("string").alias(column) for column in columns)
-                pieces.append(_whole(frame, setting).select(*ids))
-        typed = {column: _as_type(column, item if column == "item_id" else user) for column in columns}
+                # A membership that cannot be read grants nothing.
+                is_droppable = name == "memberships" and MALFORMED in frame.columns
+                rows = frame.where(F.col(MALFORMED).isNull()) if is_droppable else _whole(frame, setting)
+                pieces.append(rows.select(*ids))
+        typed = {column: as_type(column, item if column == "item_id" else user) for column in columns}
+        typed |= {"audience": key_of(F.col("audience")).alias("audience")} if "audience" in typed else {}
         unfit = (F.when(typed[column].isNull(), F.col(column)).alias(f"unfit_{column}") for column in columns)
         rules[name] = reduce(DataFrame.union, pieces).dropna().select(*typed.values(), *unfit)
     return rules
 
 
-def read_bans(spark: SparkSession, settings: Settings, user: DataType, item: DataType) -> Bans:
-    """With ids of the types that the published tables have."""
-    sources = {name: source for name, source in settings.input if source}
+def read_bans(
+    spark: SparkSession, settings: Settings, user: DataType, item: DataType, with_items: bool
+) -> tuple[dict[str, DataFrame], DataFrame | None]:
+    """The rules that forbid something, and the items' ids, time and audiences. The ids get these types."""
+    sources = {name: source for name in BANS if (source := getattr(settings.input, name))}
+    _check_sources_are_there(settings, sources)
     frames = {
-        name: _open(spark, sources[name], name, files_of(spark, sources[name], f"input.{name}"))
-        for name in BANS
-        if name in sources
+        name: _open(spark, settings, name, files_of(spark, source, f"input.{name}"))
+        for name, source in sources.items()
+        if with_items or name != "items"
     }
-    if not settings.input.items:
-        return Bans(read_rules(frames, user, item), None)
-    items, _ = _joined(frames["items"], partial(_items, settings.input.items))
-    items = items.where("bad_row IS NULL").select(_as_type("item_id", item), _as_type("creator_id", user))
-    return Bans(read_rules(frames, user, item), items.dropna(subset="item_id"))
+    if not (settings.input.items and with_items):
+        return read_rules(frames, user, item), None
+    items, _ = _joined(frames["items"], partial(_items, settings.input.items, {}))
+    columns = [as_type("item_id", item), as_type("creator_id", user)]
+    columns += [F.col(name) for name in ("time", "audiences") if name in items.columns]
+    return read_rules(frames, user, item), items.where("bad_row IS NULL").select(*columns).dropna(subset="item_id")
 
 
 def _unfinished(spark: SparkSession, settings: Settings, files: Files | None, carried: Carried) -> list[DataFrame]:
@@ -179,17 +214,19 @@ def _unfinished(spark: SparkSession, settings: Settings, files: Files | None, ca
         return [spark.range(0, 0, 1, 1).withColumns({name: F.lit(None) for name in columns})]
     # A few files by themselves may lack a column, as one without rows can. All together show what is really wrong.
     with suppress(InputError):
-        frames = _open(spark, names, "interactions", files.only(paths))
+        frames = _open(spark, settings, "interactions", files.only(paths))
         return frames if _joined(frames, partial(_events, names))[1] else []
     return []
 
 
-def _open(spark: SparkSession, source: Source, name: str, files: Files | None) -> list[DataFrame]:
+def _open(spark: SparkSession, settings: Settings, name: str, files: Files | None) -> list[DataFrame]:
+    source = getattr(settings.input, name)
     named = source.model_dump(include={"item", "user", "creator"}).values()
     keys, usual = list(named) or RULE_COLUMNS.get(name, ["user_id"]), OTHER_COLUMNS.get(name, {})
     others = [column for key, default in usual.items() if (column := getattr(source, key, None) or default)]
     if isinstance(source, Items):
         others += [name for names in source.content_columns.values() for name in names]
+        others += [name for feed in settings.feeds.values() for name in names_in(feed)]
     return open_source(spark, source, files, f"input.{name}", keys, others)
 
 
@@ -234,7 +271,7 @@ def _whole(frame: DataFrame, setting: str) -> DataFrame:
     return frame.where(refusing(F.lit(True), row.isNotNull(), message, row))
 
 
-def _as_type(column: str, kind: DataType) -> Column:
+def as_type(column: str, kind: DataType) -> Column:
     """`column` is a fixed name. pandas writes 17.0 for 17 as soon as one id is missing."""
     text = (
         f"cast({column} AS string)"
@@ -244,9 +281,19 @@ def _as_type(column: str, kind: DataType) -> Column:
     return F.expr(f"try_cast({text} AS {kind.simpleString()})").alias(column)
 
 
-@explained("input.interactions")
-def _events(names: Interactions, frame: DataFrame, since: int | None = None) -> tuple[DataFrame, bool]:
-    setting = "input.interactions"
+def _impressions(names: Impressions, frames: list[DataFrame], since: int) -> DataFrame:
+    read = partial(_events, Interactions(**names.model_dump()), since=since, setting="input.impressions")
+    return _joined(frames, read)[0]
+
+
+def _events(
+    names: Interactions, frame: DataFrame, since: int | None = None, setting: str = "input.interactions"
+) -> tuple[DataFrame, bool]:
+    with explained(setting):
+        return _event_columns(names, frame, since, setting)
+
+
+def _event_columns(names: Interactions, frame: DataFrame, since: int | None, setting: str) -> tuple[DataFrame, bool]:
     user = id_column(frame, names.user, f"{setting}.user", NEVER_A_NAME)
     item = id_column(frame, names.item, f"{setting}.item", MISSING_WORDS)
     if names.user.lower() == names.item.lower():
@@ -273,14 +320,17 @@ def _without_old_files(frame: DataFrame, since: int) -> DataFrame:
 
 
 @explained("input.items")
-def _items(names: Items, frame: DataFrame) -> tuple[DataFrame, bool]:
+def _items(names: Items, feeds: Mapping[str, Feed], frame: DataFrame) -> tuple[DataFrame, bool]:
     setting = "input.items"
     item = id_column(frame, names.item, f"{setting}.item", MISSING_WORDS)
     creator = id_column(frame, names.creator, f"{setting}.creator", NEVER_A_NAME)
     time = time_source(frame, names.created_at, "created_at", f"{setting}.created_at", [names.item, names.creator])
     times = _times(frame, time, names.time_format, f"{setting}.created_at")
     ids = item.alias("item_id"), creator.alias("creator_id")
-    return frame.select(*ids, *times, *_origin(frame), *content_columns(names, frame)), time is not None
+    others = [*content_columns(names, frame), *([audience_column(frame, names.audience)] if names.audience else [])]
+    for number, (name, feed) in enumerate(feeds.items()):
+        others += feed_columns(frame, number, name, feed)
+    return frame.select(*ids, *times, *_origin(frame), *others), time is not None
 
 
 def _times(frame: DataFrame, source: Column | None, time_format: str | None, setting: str) -> list[Column]:

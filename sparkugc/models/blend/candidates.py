@@ -1,6 +1,7 @@
 """Each source's best items of the pool for each user. Items are numbered by their place in the pool."""
 
 from dataclasses import dataclass
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.heaps import EMPTY, LAST_INDEX
 from sparkugc.engine.sparse import Ragged, find, row_starts
+from sparkugc.models.blend.audience_shares import Shares
 from sparkugc.models.blend.interests import Interests
 from sparkugc.models.blend.signals import CONTENT_SOURCES, ITEM_SIGNALS, SOURCES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
@@ -28,6 +30,9 @@ PROPOSED = {
     "terms": (20, 50),
     "content_vector": (30, 50),
 }
+PROPOSED_BY_SHARE = 30
+# One of a feed's groups has fewer items worth proposing than the whole site.
+SHARE_IN_A_GROUP = 0.2
 # What a cosine of 1 between a user's and an item's embedding is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
 # The same for content. Without times, popularity says far less of an item, and content may outweigh any.
@@ -66,19 +71,24 @@ class Sources:
     def names(self) -> tuple[str, ...]:
         return SOURCES + CONTENT_SOURCES * self.has_content
 
-    def sizes(self, top_n: int = 0) -> list[int]:
+    def sizes(self, top_n: int = 0, share: float = 1) -> list[int]:
         """One source that scores every item proposes enough to fill a list by itself."""
-        sizes = {name: counts[not self.has_times] for name, counts in PROPOSED.items()}
+        sizes = {name: ceil(share * counts[not self.has_times]) for name, counts in PROPOSED.items()}
         filling = "trending" if self.has_times else "abcprec"
         sizes[filling] = max(sizes[filling], top_n)
         return [sizes[name] for name in self.names]
 
     def propose(
-        self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock, interests: Interests | None
-    ) -> Candidates:
-        """From the block's items, under the rules of the lists."""
-        sizes, rows, items = self.sizes(lists.heaps.shape[1]), audience.personal, block.items
+        self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock,
+        interests: Interests | None, shares: Shares | None,
+    ) -> Candidates:  # fmt: skip
+        """From the block's items, under the rules of the lists. What the `shares` propose is the last source."""
+        rows, items = audience.personal, block.items
+        sizes = self.sizes(lists.heaps.shape[1], SHARE_IN_A_GROUP if "groups" in audience.users else 1)
         heaps = dict(zip(self.names, (of_length(lists, size) for size in sizes), strict=True))
+        if shares:
+            heaps["audience"], sizes = of_length(lists, PROPOSED_BY_SHARE), [*sizes, PROPOSED_BY_SHARE]
+            shares.offer(heaps["audience"], rows, items)
         if len(items["item"]) and len(rows):
             self.factors.offer(heaps["abcprec"], audience, block)
             self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
@@ -118,7 +128,9 @@ class Sources:
         if self.has_times:
             rows = np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:SEARCHED_BY_VECTOR]])
         if len(rows):
-            searched = {name: items[name][rows] for name in ("item", "creator", "log_trend")}
+            searched = {
+                name: items[name][rows] for name in ("item", "creator", "log_trend", "audiences") if name in items
+            }
             block = ItemBlock(
                 searched | {"vector": documents.vector[searched["item"]], "bias": searched["log_trend"]}, {}
             )

@@ -10,7 +10,7 @@ from sparkugc.engine.engine import Shared
 from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.models.blend.candidates import Sources
-from sparkugc.models.blend.proposals import Proposals, is_eligible, load_pool, with_user_model
+from sparkugc.models.blend.proposals import Proposals, load_pool, may_be_proposed, with_user_model
 from sparkugc.models.blend.replay import Snapshot
 from sparkugc.models.blend.signals import authorship, signal_names
 from sparkugc.retrieval.scan import Audience, Order
@@ -38,7 +38,7 @@ def draw_examples(
         for entries, described in proposals.signals():
             signals[entries] = described
 
-        candidates, eligible = Ragged(proposals.candidates.starts, {"signals": signals}), is_eligible(pool.items)
+        candidates, eligible = Ragged(proposals.candidates.starts, {"signals": signals}), may_be_proposed(pool.items)
         keys = candidates.rows.astype(np.int64) << 32 | pool.items["item"][proposals.candidates.places]
         found = find(labels.rows.astype(np.int64) << 32 | labels.columns["item"], keys)
         candidates = candidates.with_columns(label=np.append(labels.columns["weight"], np.float32(0))[found])

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array, diags_array
 from sparkugc.data.tokens import FIELDS, field_of
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_unordered, prefetch_row
-from sparkugc.engine.sparse import Ragged, find, row_starts
+from sparkugc.engine.sparse import Ragged, find, places_in_rows, row_starts
 from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH, authorship
 from sparkugc.retrieval.content import Documents, Vocabulary, likeness
 from sparkugc.retrieval.scan import ItemBlock
@@ -64,7 +64,7 @@ class Interests:
         # A replay ages a log without times at random, which says nothing of what came last.
         order = np.lexsort((-places, ages if has_times else places * 0, rows))
         order = order[has_content[places[order]]]
-        position = np.arange(len(order)) - np.searchsorted(rows[order], rows[order])
+        position = places_in_rows(rows[order])
         order, position = order[position < LATEST_ITEMS], position[position < LATEST_ITEMS]
         recency = (DECAY**position if has_times else np.ones(len(order))).astype(np.float32)
         starts, places, shape = row_starts(rows[order], count), places[order], (count, len(documents.vector))
@@ -80,7 +80,7 @@ class Interests:
             authorship(users["signals"]),
         )
 
-    @property
+    @cached_property
     def term_queries(self) -> csr_array:
         """Of length 1."""
         shape = len(self.histories.mean), len(self.documents.vector)
@@ -88,7 +88,7 @@ class Interests:
         sums = weights @ self.documents.matrix(self.vocabulary)
         return csr_array(diags_array(1 / np.maximum(np.sqrt((sums * sums).sum(axis=1)), 1e-9)) @ sums)
 
-    @property
+    @cached_property
     def vector_queries(self) -> Array:
         return unit_length(self.histories.mean + self.histories.recent_mean)
 

@@ -6,7 +6,7 @@ without them; on a warm one, the earlier night's ABCPRec, and co-occurrence as o
 
 __lazy_modules__ = ["sparkugc.models.blend.fitting"]
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import batched
@@ -107,7 +107,7 @@ class BlendRecommender(Recommender):
         )
         inputs = fitted.blocks.only(*COMPONENT_TABLES, *OLDER_TABLES), _of_items(features, reranker.has_content)
         pool, others = log.compute("pool", partial(build_pool, plan), *inputs), SharedCatalogue(Shared())
-        may_run_short = pool.figures["fewest_eligible"] < settings.recommend.top_n
+        may_run_short = pool.figures["short_lists"] > 0
         if pool.figures["shown"] < log.shown_count and (for_scores or may_run_short):
             groups = group_count(log, 0, False)
             others = share_catalogue(
@@ -119,19 +119,19 @@ class BlendRecommender(Recommender):
         catalogue = BlendCatalogue(log.engine.share(pool.only(*SHARED_KINDS)), others)
         scorer = BlendScorer(log.detached(), _sources(log, settings, fitted.figures, reranker.has_content), reranker)
         last = "trending" if log.has_times else "popularity"
-        ranking = Ranking(
-            scorer, ["abcprec", "naive_bayes", "creator", last, last, "content", "content"], catalogue.load
-        )
+        names = ["abcprec", "naive_bayes", "creator", last, last, *["content"] * 2 * reranker.has_content, last]
+        ranking = Ranking(scorer, names, catalogue.load)
         share = pool.figures["shown"] / max(log.shown_count, 1)
         approximations = {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}
         return Ranker(ranking, (pool + fitted.blocks).only(*USER_KINDS), approximations, may_run_short)
 
-    def condense(self, fitted: Fitted, features: Features, settings: Settings) -> Blocks:
+    def condense(self, fitted: Fitted, features: Features, settings: Settings, feeds: Sequence[IndexedLog]) -> Blocks:
         log, has_content = features.log, self.uses_content(fitted)
         if log.items.count <= pool_size(log):
             return Blocks()
         program = partial(_condense, PoolPlan(settings, fitted.figures, (log.idle_days,), has_content=has_content))
-        return log.compute("condense", program, features.popularity + _of_items(features, has_content))
+        inputs = features.popularity + _of_items(features, has_content), *(feed.only("items") for feed in feeds)
+        return log.compute("condense", program, *inputs)
 
     def uses_content(self, fitted: Fitted) -> bool:
         return Reranker.from_json(fitted.figures["network"]).has_content
@@ -245,7 +245,8 @@ class Fitting:
             step = partial(
                 draw_examples, sources, batch, self.settings.seed, inner.engine.share(pool.only(*SHARED_KINDS))
             )
-            examples += inner.keep("examples", step, log.only("pairs", "hidden", "works"), pool.only(*USER_KINDS))
+            of_users = log.only("users", "pairs", "hidden", "works", "memberships")
+            examples += inner.keep("examples", step, of_users, pool.only(*USER_KINDS))
             labels, in_pool = labels + pool.figures["labels"], in_pool + pool.figures["labels_in_pool"]
         is_warm = "network" in figures
         start = Reranker.from_json(figures["network"]) if is_warm else untrained(log.has_times, log.has_content)
@@ -273,8 +274,8 @@ def _with_reranker(factors: Blocks, learned: Mapping[str, Any], cold_item_days: 
     return factors.with_figures(network=learned["network"], settling_days=cold_item_days, history=history)
 
 
-def _condense(plan: PoolPlan, log: IndexedLog, features: Blocks) -> Blocks:
-    members = pool_members(plan, log, features)
+def _condense(plan: PoolPlan, log: IndexedLog, features: Blocks, *feeds: Blocks) -> Blocks:
+    members = pool_members(plan, log, features, feeds)
     kept = log.engine.share(members)
     found = members + older_history(log, kept, features)
     if plan.has_content:

@@ -1,10 +1,11 @@
 """The pool: the items that the blend can propose, with all that it needs of them. Its size is bounded.
 
-It holds the most trending items, and the most trending of those that may be shown. A pool is built for one or several
+It holds the most trending items, and the most trending of those that may be shown. Audiences and a feed's groups have
+even shares of the latter, so that a small one has its place. A pool is built for one or several
 moments at once. Users' partitions send it sums and never rows, so what moves is bounded for each partition.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import numpy as np
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.log import IndexedLog, LogStep, Partition
-from sparkugc.engine.blocks import Array, Arrays, Block, joined, of_kind, select_rows
+from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.selection import choose_best, offer_values
 from sparkugc.engine.sparse import find
@@ -28,6 +29,7 @@ from sparkugc.models.naive_bayes.model import Estimates, priors
 from sparkugc.models.naive_bayes.scorer import neighbour_rows
 from sparkugc.models.warm_start import days_since
 from sparkugc.retrieval.catalogue import item_rows
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, Order
 
 # With times few items are alive. Without, even one with a few consumers may suit a user who knows its creator.
 POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = 2**16, 2**18
@@ -35,6 +37,7 @@ POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = 2**16, 2**18
 COMPONENT_TABLES = ("user_state", "item_state", "cooccurrence", "item_totals", "coverage", "role_similarity")
 # The columns that have one value for each moment.
 BY_MOMENT = ("member", "exists", "log_trend", "signals", "embedding")
+INDEX_COLUMNS = ("item", "creator", "shown", "member", "audiences")
 SHARED_KINDS, USER_KINDS = (
     ("pool", "neighbours", "least_squares", "pool_content"),
     ("user_model", "fans", "outside_content", "older_ties"),
@@ -76,10 +79,10 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
     rows = engine.keep("rows", log.run(partial(_describe_items, plan), items, chosen, *of_items) + of_users)
 
     index = engine.share(rows.only("index"))
-    edges, rules = log.only("pairs", "works"), Blocks() if plan.is_replay else log.only("hidden", "targets")
-    cap = plan.settings.recommend.max_per_creator
+    edges, rules = log.only("pairs", "works"), Blocks() if plan.is_replay else log.only(*AUDIENCE_KINDS)
+    order = Order.of(plan.settings.recommend)
     creators = log.run(
-        partial(describe_creators, plan.moments, cap, index),
+        partial(describe_creators, plan.moments, order, index),
         edges,
         rules,
         rows.only("creator_vectors", "user_model"),
@@ -96,14 +99,19 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
             pool += outside_content(plan.moments[0], index, log, features)
     pool = engine.keep("pool", pool)
 
-    eligible = min((int(each["fewest"]) for each in of_kind(pool.reports, "eligible")), default=0)
-    return (pool + rows.only("user_model")).with_figures(**rows.totals("pool"), fewest_eligible=eligible)
+    return (pool + rows.only("user_model")).with_figures(**rows.totals("pool"), **pool.totals("short"))
 
 
-def pool_members(plan: PoolPlan, log: IndexedLog, features: Blocks) -> Blocks:
-    """The item table `kept`, without other columns. It reports their number, their pairs and the shown ones."""
-    items = log.only("items") + features.only("consumption")
-    return log.keep("kept", _members, _choose(plan, log, items), items)
+def pool_members(plan: PoolPlan, log: IndexedLog, features: Blocks, feeds: Sequence[Blocks]) -> Blocks:
+    """The item table `kept`, without other columns. It reports their number, their pairs and the shown ones.
+
+    `feeds` has each feed's `items`, whose pools count too.
+    """
+    kept, pairs = Blocks(), features.only("consumption")
+    for number, items in enumerate([log.only("items"), *feeds]):
+        chosen = _choose(plan, log, items + pairs)
+        kept = log.keep(f"kept_{number}", _members, chosen, log.only("items"), pairs, kept)
+    return kept
 
 
 def _choose(plan: PoolPlan, log: IndexedLog, items: Blocks) -> Blocks:
@@ -111,7 +119,7 @@ def _choose(plan: PoolPlan, log: IndexedLog, items: Blocks) -> Blocks:
 
 
 def _members(partition: Partition) -> Iterator[Block]:
-    is_member = partition["chosen"]["chosen"].any(axis=1)
+    is_member = partition["chosen"]["chosen"].any(axis=1) | partition.look_up("kept", "item")["known"]
     yield partition.block("kept", {"item": partition.indices("item")[is_member]})
     pairs = is_member[partition["consumption"]["place"]].sum()
     yield partition.report(
@@ -119,9 +127,9 @@ def _members(partition: Partition) -> Iterator[Block]:
     )
 
 
-def _counts(plan: PoolPlan, partition: Partition) -> list[ItemCounts]:
+def _counts(plan: PoolPlan, partition: Partition, scale: Array | float = 1) -> list[ItemCounts]:
     created, half_life = partition.log.known_ages(partition["items"]["age"]), plan.half_life(partition.log)
-    return [ItemCounts(partition["consumption"], created, now, half_life) for now in plan.moments]
+    return [ItemCounts(partition["consumption"], created, now, half_life, scale) for now in plan.moments]
 
 
 def _offer_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
@@ -131,11 +139,13 @@ def _offer_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
         for counts in _counts(plan, partition)
         for among in (True, shown)
     )
-    yield offer_values(partition.number, np.column_stack(list(columns)).astype(np.float32))
+    values = np.column_stack(list(columns)).astype(np.float32)
+    yield offer_values(partition.number, values, partition["items"].get("audiences"), shared=slice(1, None, 2))
 
 
 def _describe_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
-    items, counts, rows = partition["items"], _counts(plan, partition), item_rows(partition)
+    items, rows = partition["items"], item_rows(partition)
+    counts = _counts(plan, partition, items.get("scale", 1))
     member = np.ones((len(rows["item"]), len(counts)), bool)
     for selection in partition.received("chosen"):
         member = selection["chosen"][:, ::2] | selection["chosen"][:, 1::2]
@@ -150,7 +160,8 @@ def _describe_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
     own = parameters(
         Abcprec(plan.figures["width"]), "item_state", partition.inbox, np.where(is_cold, -1, rows["item"])[held]
     )
-    rows |= priors(estimates) | {"age": items["age"], "member": member, "exists": exists}
+    rows |= priors(estimates) | {"member": member, "exists": exists}
+    rows |= {name: items[name] for name in ("age", "scale") if name in items}
     rows = select_rows(rows, held) | {
         "vector": own["g"].astype(np.float16),
         "bias": own["b"][:, 0],
@@ -159,7 +170,7 @@ def _describe_items(plan: PoolPlan, partition: Partition) -> Iterator[Block]:
     }
     yield partition.block("rows", rows)
     yield partition.block("estimates", select_rows(estimates, held))
-    yield partition.block("index", {name: rows[name] for name in ("item", "creator", "shown", "member")})
+    yield partition.block("index", {name: rows[name] for name in INDEX_COLUMNS if name in rows})
     if plan.has_content:
         audience = {"audience": rows["signals"][:, 0, ITEM_SIGNALS.index("consumers")], "exists": rows["exists"][:, 0]}
         content = select_rows(partition["content"], held) | {"age": partition.log.known_ages(rows["age"])}

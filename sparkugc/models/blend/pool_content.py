@@ -11,7 +11,7 @@ from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.data.tokens import first_distinct
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks, Shared
-from sparkugc.engine.sparse import distinct_sorted, find
+from sparkugc.engine.sparse import distinct_sorted, find, places_in_rows
 from sparkugc.retrieval.content import Documents, Vocabulary
 from sparkugc.retrieval.tiles import unit_length
 
@@ -60,7 +60,7 @@ def _ask(now: float, index: Shared, partition: Partition) -> Iterator[Block]:
     has_few = np.bincount(row[in_pool], minlength=partition.size("user")) < ENOUGH_IN_POOL
     wanted = np.flatnonzero(has_few[row] & ~in_pool)
     wanted = wanted[np.lexsort((age[wanted], row[wanted]))]
-    position = np.arange(len(wanted)) - np.searchsorted(row[wanted], row[wanted])
+    position = places_in_rows(row[wanted])
     asked = {"item": item[wanted], "user": row[wanted] + partition.first("user"), "position": position.astype(np.int32)}
     return partition.to_items("asked", select_rows(asked, position < OUTSIDE_ITEMS))
 

@@ -1,6 +1,6 @@
 """Some users' candidates from the pool as of one moment, and all signals of each."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -11,6 +11,7 @@ from sparkugc.engine.blocks import Array, Arrays, joined, of_kind
 from sparkugc.engine.compiled import compiled_leaf, compiled_unordered, prefetch_row
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import find, look_up, place_in_row
+from sparkugc.models.blend.audience_shares import Shares
 from sparkugc.models.blend.candidates import NOT_PROPOSED, Candidates, Sources, Ties, followed
 from sparkugc.models.blend.embeddings import Graph, LeastSquares, edges_before, user_means
 from sparkugc.models.blend.interests import Interests
@@ -26,6 +27,7 @@ from sparkugc.models.blend.signals import (
     signal_names,
     user_signals,
 )
+from sparkugc.retrieval.lists import for_items
 from sparkugc.retrieval.scan import Audience, ItemBlock, Order, new_lists
 from sparkugc.retrieval.tiles import dot, norms
 
@@ -34,7 +36,18 @@ OUTSIDE_COLUMNS = ("outside_tokens", "outside_vector")
 WORKS, AGE, IDLE = ITEM_SIGNALS.index("creator_works"), ITEM_SIGNALS.index("age"), USER_SIGNALS.index("idle")
 FIRST_SCORE, FIRST_OF_ITEM, FIRST_OF_USER = len(SOURCES), len(PAIR_SIGNALS), len(PAIR_SIGNALS) + len(ITEM_SIGNALS)
 FIRST_OF_CONTENT = len(SIGNALS)
-SOURCE_COLUMNS = ("creator", "vector", "bias", "embedding", "log_trend", "signals", "prior", "whole", "counted")
+SOURCE_COLUMNS = (
+    "creator",
+    "vector",
+    "bias",
+    "embedding",
+    "log_trend",
+    "signals",
+    "prior",
+    "whole",
+    "counted",
+    "audiences",
+)
 
 
 def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
@@ -81,6 +94,8 @@ class Proposals:
     candidates: Candidates
     follows: Ties
     interests: Interests | None
+    shares: Shares | None
+    propose: Callable[[Audience], Candidates]  # for the same users with other memberships
 
     @classmethod
     def made(
@@ -105,13 +120,21 @@ class Proposals:
         place = find(items["item"], history.columns["item"])
         by_place = audience.with_rows(history=history.with_columns(item=place).where(place >= 0))
         columns = {"item": np.arange(len(items["item"]), dtype=np.int32)} | {
-            name: items[name] for name in SOURCE_COLUMNS
+            name: items[name] for name in SOURCE_COLUMNS if name in items
         }
-        eligible = ItemBlock(columns, {"neighbours": pool.extra["neighbours"]}).only(is_eligible(items))
+        eligible = ItemBlock(columns, {"neighbours": pool.extra["neighbours"]}).only(may_be_proposed(items))
         follows = followed(pairs, audience.rows["older_ties"])
         interests = Interests.of(pool, audience.users, pairs, works, log.has_times) if sources.has_content else None
-        candidates = sources.propose(new_lists(by_place, order), by_place, follows, eligible, interests)
-        return cls(sources, audience, items, candidates, follows, interests)
+
+        shares = None
+        if log.has_audiences and "groups" not in users:
+            shares = Shares.of(items, audience.rows["memberships"], (pairs, works), now if log.has_times else None)
+
+        def propose(members: Audience) -> Candidates:
+            lists = for_items(new_lists(members.with_rows(history=by_place.history), order), eligible.items)
+            return sources.propose(lists, by_place, follows, eligible, interests, shares)
+
+        return cls(sources, audience, items, propose(audience), follows, interests, shares, propose)
 
     def signals(self) -> Iterator[tuple[slice, Array]]:
         """One row of signals for each of a stretch of the candidates. Each result is overwritten by the next."""
@@ -145,7 +168,7 @@ class Proposals:
             yield slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
 
 
-def is_eligible(pool: Arrays) -> Array:
+def may_be_proposed(pool: Arrays) -> Array:
     return pool["shown"] & pool["exists"] & pool["member"]
 
 

@@ -11,6 +11,7 @@ from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import Ragged, expand, find
+from sparkugc.models.blend.audience_shares import raise_to_shares
 from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.proposals import Proposals, load_pool, with_user_model
 from sparkugc.models.blend.reranker import Reranker
@@ -57,10 +58,15 @@ class BlendScorer(Scorer):
 
     def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
         order, pool = Order(lists.heaps.shape[1], lists.cap), next(iter(catalogue))
-        proposals = Proposals.made(self.proposers, order, audience, pool, self.log, self.log.idle_days)
+        if self.scored:
+            proposals = replace(self.scored[0], candidates=self.scored[0].propose(audience))
+        else:
+            proposals = Proposals.made(self.proposers, order, audience, pool, self.log, self.log.idle_days)
         scores = np.empty(len(proposals.candidates.places), np.float32)
         for entries, signals in proposals.signals():
             scores[entries] = self.reranker.score(signals)
+        if proposals.shares:
+            raise_to_shares(scores, proposals.candidates.starts, proposals.candidates.places, proposals.shares)
         return replace(self, scored=(proposals, scores)), proposals.audience
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:

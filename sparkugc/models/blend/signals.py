@@ -47,27 +47,32 @@ LEAST_COUNT = 0.02
 
 
 class ItemCounts:
-    """A partition's items as of `now` days before the cut. Without times, `half_life` is None."""
+    """A partition's items as of `now` days before the cut. Without times, `half_life` is None.
 
-    def __init__(self, consumption: Arrays, created: Array, now: float, half_life: float | None) -> None:
-        self._pairs, self._now, self._half_life = consumption, now, half_life
+    An item that only a part of the site may see has its counts scaled up to the whole site, by its `scale`.
+    """
+
+    def __init__(
+        self, consumption: Arrays, created: Array, now: float, half_life: float | None, scale: Array | float = 1
+    ) -> None:
+        self._pairs, self._now, self._half_life, self._scale = consumption, now, half_life, scale
         past = consumption["age"] > now
         place, age, size = consumption["place"][past], consumption["age"][past].astype(float), len(created)
         self._consumers = np.bincount(place, minlength=size)
-        self.exists, self.log_trend = np.ones(size, bool), np.log(self._consumers + 0.5)
+        self.exists, self.log_trend = np.ones(size, bool), np.log(scale * (self._consumers + 0.5))
         if half_life:
             oldest, latest = np.zeros(size), np.full(size, np.inf)
             np.maximum.at(oldest, place, age)
             np.minimum.at(latest, place, age)
             self._age = np.where(np.isinf(created) & (self._consumers > 0), oldest, created) - now
-            self._trend = self._decayed(half_life) + np.exp2(-np.maximum(self._age, 0) / half_life)
+            self._trend = self._decayed(half_life) + scale * np.exp2(-np.maximum(self._age, 0) / half_life)
             self._silent_days = np.minimum(latest - now, self._age)
             self.exists = self._age > 0
-            self.log_trend = np.log(self._trend + count_floor(self._consumers, self._silent_days))
+            self.log_trend = np.log(self._trend + scale * count_floor(self._consumers, self._silent_days))
 
     def signals(self) -> Array:
         """Without those of the item's creator, which another partition knows."""
-        signals = {"consumers": np.log1p(self._consumers)}
+        signals = {"consumers": np.log1p(self._scale * self._consumers)}
         if self._half_life:
             signals |= {
                 "age": _log_span(self._age),
@@ -78,8 +83,8 @@ class ItemCounts:
         return _matrix(signals, ITEM_SIGNALS)
 
     def _decayed(self, half_life: float) -> Array:
-        pairs = self._pairs
-        return decayed_counts(pairs["place"], pairs["age"], pairs["weight"], len(self._consumers), self._now, half_life)
+        pairs, size = self._pairs, len(self._consumers)
+        return self._scale * decayed_counts(pairs["place"], pairs["age"], pairs["weight"], size, self._now, half_life)
 
 
 def signal_names(has_content: bool) -> tuple[str, ...]:

@@ -14,12 +14,14 @@ from sparkugc.features.sample import is_sampled, sampled_share
 from sparkugc.models.blend.candidates import followed
 from sparkugc.models.blend.embeddings import MEAN_SWEEPS, Graph, LeastSquares, edges_before, user_means
 from sparkugc.models.blend.older_history import older_ties
+from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.shortage import count_short_lists
 from sparkugc.retrieval.tiles import norms, unit_length
 
 type Moments = tuple[float, ...]
 
 
-def describe_creators(moments: Moments, cap: int | None, index: Shared, partition: Partition) -> Iterator[Block]:
+def describe_creators(moments: Moments, order: Order, index: Shared, partition: Partition) -> Iterator[Block]:
     """For the pool's items: the vector and the works of the creators who are here, and these users' pairs on any."""
     pool, first = joined(index.blocks()), partition.first("user")
     pairs, works = (partition.ragged(kind) for kind in ("pairs", "works"))
@@ -51,20 +53,10 @@ def describe_creators(moments: Moments, cap: int | None, index: Shared, partitio
     ties = followed(recent, earlier.where(is_creator[earlier.rows]))
     fans = {"user": ties.others, "fan": expand(ties.starts) + np.int32(first), "items": ties.counts}
     yield from partition.to_users("fans", fans)
-    for targets in partition.received("targets"):
-        consumed = np.append(pairs.lengths + np.diff(partition["hidden"]["starts"]), 0)
-        lost = consumed[np.minimum(targets["user"] - first, len(consumed) - 1)]
+    if partition.received("targets"):
         yield partition.report(
-            "eligible", fewest=_fewest_eligible(pool["creator"][pool["shown"]], cap, targets.arrays, lost)
+            "short", short_lists=count_short_lists(order, select_rows(pool, pool["shown"]), partition)
         )
-
-
-def _fewest_eligible(creator: Array, cap: int | None, targets: Arrays, consumed: Array) -> int:
-    """No target's list from the pool can be shorter than this."""
-    creators, places = np.unique(creator, return_counts=True)
-    places = np.append(np.where(creators == NO_CREATOR, places, np.minimum(places, cap or len(creator))), 0)
-    blocked = Ragged(targets["blocked_starts"], {}).total(places[find(creators, targets["blocked"])])
-    return int(places.sum() - (consumed + blocked + places[find(creators, targets["user"])]).max(initial=0))
 
 
 def item_embeddings(moments: Moments, index: Shared, log: IndexedLog, users: Blocks) -> Blocks:

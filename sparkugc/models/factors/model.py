@@ -62,7 +62,8 @@ class FactorRecommender(Recommender):
 
     def creator_ranker(self, fitted: Fitted, features: Features, settings: Settings) -> Ranker:
         items = _items(fitted, features, features.log.partitions, False)
-        return creator_ranker(features.log, _scorer(fitted, settings), items, fitted.blocks.only("user_vectors"))
+        users, scorer = fitted.blocks.only("user_vectors"), _scorer(fitted, settings)
+        return creator_ranker(features.log, scorer, items, users, settings.recommend.max_idle_days)
 
 
 def make_plan(log: IndexedLog, model: FactorModel, settings: Settings, latest_share: float = 1) -> Plan:

@@ -8,6 +8,7 @@ import numpy as np
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.sparse import find, find_unsorted
+from sparkugc.retrieval.eligibility import Searches, by_section
 from sparkugc.retrieval.lists import Lists, offer, score_key
 from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, DenseScores, ItemBlock, Scorer
 
@@ -35,9 +36,10 @@ class NaiveBayesScorer(Scorer):
 
     def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
         order = np.lexsort((block.items["item"], -block.items["prior"]))
+        order, searches = by_section(lists.rules, audience.personal, block.items, order)
         items = {name: block.items[name][order] for name in ("item", "creator", "prior", "whole")}
         evidence = self._evidence(audience, ItemBlock(items, block.extra))
-        _scan(lists, audience.personal, evidence, items["item"], items["creator"], items["prior"])
+        _scan(lists, audience.personal, searches, evidence, items["item"], items["creator"], items["prior"])
 
     def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
         items, evidence = block.items, self._evidence(audience, block)
@@ -149,10 +151,12 @@ def _dense(evidence: Evidence, rows: Array, places: Array, priors: Array) -> Arr
 
 
 @compiled
-def _scan(lists: Lists, rows: Array, evidence: Evidence, items: Array, creators: Array, priors: Array) -> None:
+def _scan(
+    lists: Lists, rows: Array, searches: Searches, evidence: Evidence, items: Array, creators: Array, priors: Array
+) -> None:
     sums = np.zeros(len(items) + 1)
     met = np.empty(len(items) + 2, np.int32)
-    for row in rows:
+    for line, row in enumerate(rows):
         count = _add_evidence(evidence, row, sums, met)
         for place in met[:count]:
             if place < len(items):
@@ -160,11 +164,12 @@ def _scan(lists: Lists, rows: Array, evidence: Evidence, items: Array, creators:
                 if key > lists.heaps[row, 0]:
                     offer(lists, row, key, items[place], creators[place])
         # The other items compete on P(i) alone, and come in its order.
-        for place in range(len(items)):
-            key = score_key(priors[place], items[place])
-            if key <= lists.heaps[row, 0]:
-                break
-            if sums[place] == 0:
-                offer(lists, row, key, items[place], creators[place])
+        for search in range(searches.starts[line], searches.starts[line + 1]):
+            for place in range(searches.firsts[search], searches.lasts[search]):
+                key = score_key(priors[place], items[place])
+                if key <= lists.heaps[row, 0]:
+                    break
+                if sums[place] == 0:
+                    offer(lists, row, key, items[place], creators[place])
         for place in met[:count]:
             sums[place] = 0

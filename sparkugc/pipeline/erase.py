@@ -1,0 +1,159 @@
+"""`erase`: the users of input.erased_users, and their items, out of all that is stored under the output.
+
+Every step can be repeated. The items are noted down first, since the rows that tell whose they are go with the rest.
+While that note is there, an erasure is unfinished.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import closing, nullcontext
+from datetime import date
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from pyspark.sql import DataFrame, SparkSession
+from pyspark.sql import functions as F
+
+from sparkugc.config.loading import parse_settings
+from sparkugc.config.schema import Input, Settings
+from sparkugc.data.rules import hashes_of
+from sparkugc.engine.frames import Frames
+from sparkugc.errors import InputError
+from sparkugc.output.erasure import Erased, erase_from_tables
+from sparkugc.output.erasure_of_texts import erase_from_records, erase_from_reports
+from sparkugc.output.layout import ERASURE, ITEM_FACTS, LIST_TABLES, TABLES
+from sparkugc.output.manifest import MODEL, Entry
+from sparkugc.output.model_store import add_rows
+from sparkugc.output.output import Output, existing_output
+from sparkugc.output.publication import settle_unfinished
+from sparkugc.output.recovery import RUN_ID
+from sparkugc.output.runs import new_run, recorded_runs
+from sparkugc.output.storage import Storage
+from sparkugc.output.table_writers import STAGING
+from sparkugc.output.workspace import FOLDER as WORK
+from sparkugc.pipeline.bans import current_bans
+from sparkugc.progress import log
+
+NOTE = f"{ERASURE}/items.json"
+
+
+def erase(
+    settings: Mapping[str, Any] | Settings, *, dry_run: bool = False, spark: SparkSession | None = None
+) -> dict[str, int]:
+    """Gives how many stored rows have gone or changed, by table."""
+    settings = settings if isinstance(settings, Settings) else parse_settings(settings)
+    if not settings.input.erased_users:
+        raise InputError("input.erased_users is not set. Name the table whose user_id column says whom to erase.")
+    output = existing_output(spark or SparkSession.active(), settings)
+    if not output or not (current := output.manifest().current):
+        raise InputError("output: nothing is published there, so there is nothing to erase. Check output.path.")
+    storage, (entry, record) = output.storage, new_run("erase", settings, date.fromisoformat(current.run_date))
+    with nullcontext() if dry_run else storage.lock():
+        if not dry_run:
+            settle_unfinished(output)
+        folders, is_resumed = list(_table_folders(storage)), storage.exists(NOTE)
+        erased, doubt = _whom_to_erase(storage, settings, folders)
+        log.info("Erasing %d user(s) and %d item(s).", *map(len, erased))
+        if not dry_run:
+            storage.write(NOTE, json.dumps(erased.items.to_pylist()).encode())
+            _mark_in_models(storage, folders, erased)
+            for scratch in (WORK, STAGING):
+                storage.delete(scratch)
+        changed, counts = erase_from_tables(storage, folders, erased, dry_run), Counter[str]()
+        for folder, rows in changed.items():
+            counts[folder.split("/", 2)[2]] += rows
+        counts += Counter(
+            reports=erase_from_reports(storage, erased, dry_run),
+            runs=erase_from_records(output.table_writer, erased, dry_run),
+        )
+        if not dry_run:
+            _install_again(output, None if is_resumed else changed)
+            record.counts, record.dropped = {"erased_users": len(erased.users)}, dict(counts)
+            record.write(output.table_writer, entry, "published")
+            storage.delete(ERASURE)
+    if doubt and not (counts or is_resumed):
+        raise doubt
+    if doubt:
+        log.warning("%s", doubt)
+    return dict(sorted(counts.items()))
+
+
+def _table_folders(storage: Storage) -> Iterator[str]:
+    def inside(folder: str) -> list[str]:
+        return [f"{folder}/{name}" for name in storage.children(folder) if "." not in name]
+
+    for run in filter(RUN_ID.fullmatch, storage.children("_runs")):
+        for folder in inside(f"_runs/{run}"):
+            yield from inside(folder) if folder.endswith(f"/{MODEL}") else [folder]
+
+
+def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> tuple[Erased, InputError | None]:
+    """A site may have deleted the items already, so what the runs have stored of their creators counts too.
+
+    Also gives any doubt about an id's spelling. That must not keep the other users from being erased.
+    """
+
+    def as_text(frame: DataFrame, *columns: str) -> DataFrame:
+        return frame.select(*(F.col(name).cast("string") for name in columns))
+
+    told = [folder for folder in folders if folder.endswith(f"/{ITEM_FACTS}")]
+    for run, _, table in (folder.rpartition("/") for folder in folders):
+        told += [f"{run}/{table}"] if table in LIST_TABLES and f"{run}/{ITEM_FACTS}" not in told else []
+    stored = [storage.read_table(folder) for folder in told]
+    lists = next((storage.read_table(each) for each in reversed(folders) if each.endswith("/recommendations")), None)
+    items = settings.input.items and settings.input.items.model_copy(update={"audience": None})
+    needed = settings.model_copy(update={"input": Input(items=items, erased_users=settings.input.erased_users)})
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        bans = current_bans(frames, needed, [*stored, *filter(None, [lists])])
+        doubt = None
+        if lists:
+            try:
+                owners = frames.keep(lists.where("rank = 1").select("user_id"))
+                bans.rules.check_spelling(owners, owners, are_all=False)
+            except InputError as error:
+                doubt = error
+        users = as_text(bans.rules.tables["excluded_users"], "user_id")
+        facts = (
+            as_text(each, "item_id", "creator_id") for each in stored if {"item_id", "creator_id"} <= {*each.columns}
+        )
+        theirs = reduce(DataFrame.union, facts, as_text(bans.items, "item_id", "creator_id"))
+        theirs = theirs.join(F.broadcast(users.toDF("creator_id")), "creator_id").select("item_id").distinct()
+        noted = json.loads(storage.read(NOTE)) if storage.exists(NOTE) else []
+        ids = (each.toArrow().column(0).to_pylist() for each in (users, theirs))
+        return Erased(pa.array(next(ids), pa.string()), pa.array(sorted({*next(ids), *noted}), pa.string())), doubt
+
+
+def _mark_in_models(storage: Storage, folders: list[str], erased: Erased) -> None:
+    """A condensed log no longer tells who has consumed these items, so no refresh may show them under another name."""
+    condensed = [folder for folder in folders if folder.endswith(f"/{MODEL}/kept_events")]
+    if condensed and len(erased.items):
+        hashes = hashes_of(storage.spark.createDataFrame(pa.table({"item_id": erased.items})), "item_id")
+        for folder in condensed:
+            add_rows(
+                storage, Entry(folder.split("/")[1], "", ""), "excluded_items", pa.table({"hash": np.sort(hashes)})
+            )
+
+
+def _install_again(output: Output, changed: Mapping[str, int] | None) -> None:
+    """The tables by date are copies of the runs' files. None stands for all, where a killed erasure has changed any."""
+    manifest, table_writer = output.manifest(), output.table_writer
+
+    def are_stale(entries: Mapping[str, Entry]) -> list[str]:
+        return [
+            name for name, run in entries.items() if name != MODEL and (changed is None or run.folder(name) in changed)
+        ]
+
+    for day, entries in manifest.dates.items():
+        table_writer.install(day, are_stale(entries), manifest)
+    for day in sorted(set(recorded_runs(table_writer).values())) if changed is None else ():
+        table_writer.install_records(day)
+    for table in are_stale(latest := manifest.latest()):
+        table_writer.point_latest(table, latest[table])
+    table_writer.point_latest("runs", manifest.current)
+    for table in TABLES:
+        table_writer.erase_history(table)
+    # Its snapshots are gone.
+    manifest.write(output.storage, table_writer.describe)

@@ -1,0 +1,133 @@
+"""Taking what has become forbidden out of tables that are written already. Nothing here adds a row."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import date
+from functools import reduce
+from itertools import groupby
+
+from pyspark.sql import DataFrame
+from pyspark.sql import functions as F
+
+from sparkugc.config.schema import Settings
+from sparkugc.data.dataset import Dataset
+from sparkugc.data.reading.inputs import BANS, EXCLUSIONS, Inputs
+from sparkugc.data.reading.sources import files_of
+from sparkugc.engine.frames import Frames
+from sparkugc.errors import GateError, InputError
+from sparkugc.output.layout import ITEM_FACTS, LIST_TABLES
+from sparkugc.output.manifest import MODEL, Entry
+from sparkugc.output.output import Output
+from sparkugc.output.publication import Publication, publishing
+from sparkugc.output.retention import remove_old_refreshes
+from sparkugc.output.runs import new_run, read_record
+from sparkugc.pipeline import gates
+from sparkugc.pipeline.bans import Bans, current_bans, digests
+from sparkugc.pipeline.stored_lists import eligible_rows
+from sparkugc.progress import log
+
+
+def without_banned(frame: DataFrame, table: str, bans: Bans) -> DataFrame:
+    return eligible_rows(frame, table, bans) if table in LIST_TABLES else bans.without_excluded(frame)
+
+
+def apply_new_bans(publication: Publication, settings: Settings, read: Inputs, dataset: Dataset, cut: int) -> bool:
+    """Take out of a run's lists what has been banned since it `read` its input. Gives whether there was any."""
+    storage = publication.storage
+    sources = {name: source for name in BANS if (source := getattr(settings.input, name))}
+    listed = {name: files_of(storage.spark, source, f"input.{name}") for name, source in sources.items()}
+    if all(files and files.stamps == read.files.get(name) for name, files in listed.items()):
+        return False
+    lists = {
+        name: storage.read_table(publication.run.folder(name)) for name in publication.tables if name in LIST_TABLES
+    }
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        bans = current_bans(frames, settings, lists.values())
+        if digests(bans, cut).items() <= dataset.ban_digests.items():
+            return False
+        changed = _changed(frames, lists, bans)
+        for table, rows in changed.items():
+            log.info("Taking out of %s what has been banned since the run began.", table)
+            publication.rewrite(table, rows)
+    return bool(changed)
+
+
+@contextmanager
+def taking_down_if_refused(output: Output, settings: Settings) -> Iterator[None]:
+    """A gate keeps the last good lists in service, but not what they may no longer hold. The caller holds the lock."""
+    try:
+        yield
+    except GateError as refusal:
+        try:
+            _take_down(output, settings, refusal)
+        except InputError as error:
+            raise GateError(f"{refusal}\nToday's rules could not be applied to the served lists: {error}") from None
+        raise
+
+
+def remove_excluded(output: Output, settings: Settings, just_published: Entry | None, force: bool) -> None:
+    """Earlier runs' tables that are still the latest may hold a user who has been excluded since.
+
+    Each such run's tables are published again without them, under their own date. The caller holds the lock.
+    """
+    if not (settings.input.excluded_users or settings.input.erased_users):
+        return
+    storage, latest = output.storage, output.manifest().latest()
+    earlier = {
+        table: storage.read_table(run.folder(table))
+        for table, run in sorted(latest.items(), key=lambda entry: entry[1].run_id)
+        if table != MODEL and run != just_published and run.command != "evaluate"
+    }
+    if not earlier:
+        return
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        bans = current_bans(frames, settings, earlier.values()).exclusions()
+        for run, names in groupby(earlier, latest.__getitem__):
+            tables = {name: earlier[name] for name in names}
+            if any(map(bans.holds_excluded, tables.values())):
+                rows = {name: without_banned(frame, name, bans) for name, frame in tables.items()}
+                # A broken export of bans could empty the lists.
+                _publish_again(output, settings, run, rows, bans, force=force)
+
+
+def _take_down(output: Output, settings: Settings, refusal: GateError) -> None:
+    storage, latest = output.storage, output.manifest().latest()
+    if not (served := latest.get("recommendations")) or not any(getattr(settings.input, name) for name in BANS):
+        return
+    lists = {name: storage.read_table(run.folder(name)) for name, run in latest.items() if name in LIST_TABLES}
+    with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
+        bans = current_bans(frames, settings, lists.values())
+        last = read_record(output.table_writer, served)
+        if refusal.distrusts_items or gates.distrusts_items(bans.item_counts(), last, settings.gates):
+            folders = {run.folder(ITEM_FACTS) for run in (served, latest.get(MODEL)) if run}
+            stored = (storage.read_table(folder) for folder in sorted(folders) if storage.exists(folder))
+            bans = current_bans(frames, settings, lists.values(), reduce(DataFrame.union, stored, bans.items.limit(0)))
+        if changed := _changed(frames, lists, bans):
+            log.warning("Taking what is forbidden by now out of the served %s.", ", ".join(changed))
+            _publish_again(output, settings, served, lists | changed, bans, force=None)
+            remove_old_refreshes(output)
+
+
+def _changed(frames: Frames, lists: Mapping[str, DataFrame], bans: Bans) -> dict[str, DataFrame]:
+    def sizes(rows: DataFrame) -> tuple[int, ...]:
+        reasons = F.count("because_item_id") if "because_item_id" in rows.columns else F.lit(0)
+        return tuple(rows.agg(F.count("*"), reasons).collect()[0])
+
+    eligible = {table: frames.keep(eligible_rows(rows, table, bans)) for table, rows in lists.items()}
+    return {table: rows for table, rows in eligible.items() if sizes(rows) != sizes(lists[table])}
+
+
+def _publish_again(
+    output: Output, settings: Settings, run: Entry, tables: Mapping[str, DataFrame], bans: Bans, force: bool | None
+) -> None:
+    """With a `force` of None no gate applies, and the next run is still held against the lists as they were."""
+    entry, record = new_run("exclude", settings, date.fromisoformat(run.run_date))
+    original = read_record(output.table_writer, run)
+    record.inherit(original, {} if force is None else bans.rules.counts(EXCLUSIONS))
+    with publishing(output, entry, record) as publication:
+        for name, rows in tables.items():
+            publication.add(name, rows)
+        if output.storage.exists(run.folder(ITEM_FACTS)):
+            publication.store_item_facts(bans.without_excluded(output.storage.read_table(run.folder(ITEM_FACTS))))
+        if force is not None and "recommendations" in tables:
+            gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
