@@ -20,7 +20,7 @@ from sparkugc.engine.blocks import NOBODY, Block, joined, message, of_kind, read
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.ids import factorize, places_among
 from sparkugc.engine.serialization import from_column
-from sparkugc.engine.sparse import find, places_in_rows, row_starts
+from sparkugc.engine.sparse import Ragged, find, places_in_rows
 from sparkugc.errors import InputError
 from sparkugc.progress import log as logger
 
@@ -86,8 +86,8 @@ def _gather(partition: Partition) -> Iterator[Block]:
     ids, user, key = users[:0], np.empty(0, np.int32), np.empty(0, np.int64)
     if partition.received("members"):
         (ids, (user,)), key = factorize(partition["members"]["user_id"]), from_column(partition["members"]["audience"])
-    order = np.lexsort((key, user))
-    memberships = {"user_id": ids, "starts": row_starts(user, len(ids)), "audience": key[order]}
+    held = Ragged.of_distinct(user, len(ids), "audience", key)
+    user, key, memberships = held.rows, held.columns["audience"], {"user_id": ids} | held.arrays
     yield partition.block("memberships", memberships)
     keys, members = np.unique(key[(places_among(ids, users) >= 0)[user]], return_counts=True)
     yield partition.block("sizes", {"key": keys, "members": members}, to=0)

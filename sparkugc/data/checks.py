@@ -152,7 +152,7 @@ def check_ids(seen: Seen, inputs: Inputs, rules: Rules, preferences: DataFrame |
         check_one_spelling(seen.users.select("user_id"), inputs)
     if figures["item"]["doubtful"]:
         check_one_spelling(seen.items.select("item_id"), inputs)
-    if rules.tables or preferences is not None:
+    if rules.tables.keys() - {"memberships"} or preferences is not None:
         users, items = (rules.frames.keep(ids) for ids in (seen.users.select("user_id"), seen.items.select("item_id")))
         rules.check_spelling(users, items, are_all=not inputs.carried)
         if preferences is not None:

@@ -46,7 +46,10 @@ def feed_log(log: IndexedLog, number: int, feed: Feed, chosen: Recommend) -> Ind
 
     With groups, an item's first audience is its group's key, and its `item_ids` have the `feed_group`.
     """
-    log, inputs = log.scope(f"feed_{number}"), log.only("users", "items", "item_ids", "feed_items", "feed_targets")
+    log, inputs = (
+        log.scope(f"feed_{number}", is_feed=True),
+        log.only("users", "items", "item_ids", "feed_items", "feed_targets"),
+    )
     view = log.keep("view", partial(_narrow, number, bool(feed.group_by), chosen), inputs)
     return log.replacing("items", view).replacing("item_ids", view).replacing("targets", view, **view.totals("counts"))
 

@@ -104,6 +104,7 @@ class IndexedLog:
     idle_days: int = 0
     items_are_undated: bool = False  # there is an items table, without times
     has_audiences: bool = False
+    is_feed: bool = False  # a feed's view of the log
     has_content: bool = False
     embedding_width: int = 0  # of the site's own
 

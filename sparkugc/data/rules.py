@@ -107,7 +107,8 @@ def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:
     given, tables, sizes, digests = {}, {}, {}, {}
     for name, table in sources.items():
         with explained(f"input.{name}"):
-            kept = given[name] = frames.keep(table.distinct())
+            # Memberships are many, and their partitions drop the repeats.
+            kept = given[name] = frames.keep(table if name == "memberships" else table.distinct())
         columns = RULE_COLUMNS[name]
         tables[name] = kept.select(*columns).dropna()
         whole = F.concat(*columns)

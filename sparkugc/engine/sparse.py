@@ -113,6 +113,13 @@ class Ragged(NamedTuple):
     def sorted_from(cls, rows: Array, row_count: int, columns: Arrays, by: str) -> "Ragged":
         return cls(row_starts(rows, row_count), select_rows(columns, pair_order(rows, columns[by])))
 
+    @classmethod
+    def of_distinct(cls, rows: Array, row_count: int, name: str, values: Array) -> "Ragged":
+        """Each row's distinct values in order, however large they are."""
+        order = np.lexsort((values, rows))
+        order = order[np.flatnonzero(np.diff(rows[order], prepend=-1) | np.diff(values[order], prepend=0))]
+        return cls(row_starts(rows[order], row_count), {name: values[order]})
+
     @property
     def arrays(self) -> Arrays:
         return {"starts": self.starts} | self.columns

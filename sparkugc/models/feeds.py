@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
+from typing import Self
 
 import pyarrow as pa
 
@@ -39,14 +40,15 @@ class Feeds:
     dataset: Dataset
     features: Features
     settings: Settings
+    views: list[View]
 
-    @cached_property
-    def views(self) -> list[View]:
-        found = []
-        for number, (name, feed) in enumerate(self.settings.feeds.items()):
-            chosen, groups = feed.over(self.settings.recommend), (feed.groups or MAX_GROUPS) if feed.group_by else 0
-            found.append(View(number, name, chosen, groups, feed_log(self.dataset.log, number, feed, chosen)))
-        return found
+    @classmethod
+    def of(cls, dataset: Dataset, features: Features, settings: Settings) -> Self:
+        views = []
+        for number, (name, feed) in enumerate(settings.feeds.items()):
+            chosen, groups = feed.over(settings.recommend), (feed.groups or MAX_GROUPS) if feed.group_by else 0
+            views.append(View(number, name, chosen, groups, feed_log(dataset.log, number, feed, chosen)))
+        return cls(dataset, features, settings, views)
 
     def lists(self, model: Fitted, served: Served | None) -> Table:
         log, recommender, rows = self.dataset.log, recommender_for(model.name), Blocks()

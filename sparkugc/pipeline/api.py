@@ -142,7 +142,7 @@ class Community:
 
     @cached_property
     def feeds(self) -> Feeds:
-        return Feeds(self.dataset, self.features, self.settings)
+        return Feeds.of(self.dataset, self.features, self.settings)
 
     @property
     def has_dropped_items(self) -> bool:

@@ -87,7 +87,9 @@ def _table_folders(storage: Storage) -> Iterator[str]:
 
     for run in filter(RUN_ID.fullmatch, storage.children("_runs")):
         for folder in inside(f"_runs/{run}"):
-            yield from inside(folder) if folder.endswith(f"/{MODEL}") else [folder]
+            # A run whose removal was cut short leaves empty folders, and an object store may show them anyway.
+            tables = inside(folder) if folder.endswith(f"/{MODEL}") else [folder]
+            yield from (each for each in tables if any(name.endswith(".parquet") for name in storage.children(each)))
 
 
 def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> tuple[Erased, InputError | None]:

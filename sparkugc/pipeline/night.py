@@ -156,6 +156,9 @@ class Run:
         published = [table for table in model.tables if table in TABLES]
         self.publish(["unusual_accounts"] if community.dataset.unusual_accounts else [])
 
+        # The model is stored beside the ranking, and both need the feeds' views.
+        _ = community.feeds
+
         @community.progress.stage("write model")
         def store() -> None:
             store_model(self.publication, to_stored(community, published), published)

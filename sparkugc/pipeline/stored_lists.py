@@ -11,7 +11,7 @@ from pyspark.sql import functions as F
 
 from sparkugc.engine.blocks import NOBODY, Array
 from sparkugc.engine.ids import factorize
-from sparkugc.engine.sparse import Ragged, places_in_rows, row_starts
+from sparkugc.engine.sparse import Ragged, places_in_rows
 from sparkugc.engine.tasks import Batches, as_task
 from sparkugc.engine.workers import ROWS_PER_BATCH
 from sparkugc.output.layout import LIST_TABLES
@@ -103,9 +103,7 @@ def _rules_of_users(rows: pa.Table, rules: pa.Table) -> tuple[Eligibility, Array
     blocked = Ragged.sorted_from(owner[unwelcome >= 0], len(ids), {"creator": unwelcome[unwelcome >= 0]}, "creator")
     key = rules["audience"].fill_null(NOBODY).to_numpy() if "audience" in rules.schema.names else np.empty(0, np.int64)
     held = np.flatnonzero(key != NOBODY)
-    memberships = Ragged(
-        row_starts(owner[held], len(ids)), {"audience": key[held[np.lexsort((key[held], owner[held]))]]}
-    )
+    memberships = Ragged.of_distinct(owner[held], len(ids), "audience", key[held])
     return (
         Eligibility.of(np.arange(len(ids), dtype=np.int32), None, blocked, memberships),
         user,

@@ -125,6 +125,8 @@ def offer_each(lists: Lists, rows: Array, items: Array, creators: Array, scores:
 
 def offer_ranking(lists: Lists, rows: Array, items: Arrays, scores: Array, is_fallback: bool) -> None:
     """Offer the same scores to each of these users."""
+    if is_fallback and not len(rows := rows[lists.heaps[rows, 0] < 0]):
+        return
     order, searches = by_section(lists.rules, rows, items, np.lexsort((items["item"], -scores)))
     in_order = items["item"][order], items["creator"][order], scores[order]
     _offer_in_order(for_items(lists, items), rows, searches, *in_order, EMPTY if is_fallback else 0)

@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkugc.data.log import Partition
-from sparkugc.engine.blocks import NO_CREATOR, NOBODY, Array, Arrays, Block, select_rows
+from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, select_rows
 from sparkugc.engine.ids import places_among, take
 from sparkugc.engine.sparse import Ragged, find, row_starts
 from sparkugc.retrieval.eligibility import NO_OWNER, Eligibility, are_eligible, as_memberships
@@ -80,14 +80,15 @@ class Audience:
     def by_group(self) -> Iterator["Audience"]:
         """For a feed with groups, these users as members of their first group, then of their second, and so on."""
         if "groups" not in self.users:
-            yield self
-            return
-        held = self.rows.get("memberships") or as_memberships(np.empty((len(self), 0), np.int64))
-        for groups in self.users["groups"].T:
-            rows = np.flatnonzero(groups != NOBODY)
-            keys = np.append(held.columns["audience"], groups[rows])
-            order = np.lexsort((keys, rows := np.append(held.rows, rows)))
-            yield self.with_rows(memberships=Ragged(row_starts(rows, len(self)), {"audience": keys[order]}))
+            return iter([self])
+        return (self.in_groups(groups[:, None]) for groups in self.users["groups"].T)
+
+    def in_groups(self, groups: Array) -> "Audience":
+        """Each user is also a member of those in their row."""
+        held = self.rows.get("memberships") or as_memberships(groups[:, :0])
+        added = as_memberships(groups)
+        keys, rows = np.append(held.columns["audience"], added.columns["audience"]), np.append(held.rows, added.rows)
+        return self.with_rows(memberships=Ragged.of_distinct(rows, len(self), "audience", keys))
 
     def with_users(self, **columns: Array) -> "Audience":
         return replace(self, users=self.users | columns)

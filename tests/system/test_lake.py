@@ -357,7 +357,10 @@ def test_an_erasure_that_stops_halfway_and_starts_again_leaves_no_byte(
         ):
             file_system, path = hadoop_path(spark, folder)
             if folder.startswith("s3a"):
-                file_system.copyToLocalFile(path, hadoop_path(spark, f"{copies}/{number}")[1])
+                files = file_system.listFiles(path, True)
+                while files.hasNext():
+                    file = files.next().getPath()
+                    file_system.copyToLocalFile(file, hadoop_path(spark, f"{copies}/{file.toUri().getPath()}")[1])
             else:
                 shutil.copytree(path.toUri().getPath(), copies / str(number))
         return traces(copies, ["a-user", "a-post"])

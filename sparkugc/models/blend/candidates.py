@@ -16,7 +16,16 @@ from sparkugc.models.blend.signals import CONTENT_SOURCES, ITEM_SIGNALS, SOURCES
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
 from sparkugc.retrieval.content import offer_by_terms
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.lists import Lists, items_and_scores, of_length, offer, offer_ranking, score_key
+from sparkugc.retrieval.lists import (
+    Lists,
+    finished_lists,
+    items_and_scores,
+    of_length,
+    offer,
+    offer_each,
+    offer_ranking,
+    score_key,
+)
 from sparkugc.retrieval.scan import Audience, ItemBlock
 from sparkugc.retrieval.tiles import unit_length
 
@@ -31,8 +40,9 @@ PROPOSED = {
     "content_vector": (30, 50),
 }
 PROPOSED_BY_SHARE = 30
-# One of a feed's groups has fewer items worth proposing than the whole site.
-SHARE_IN_A_GROUP = 0.2
+# A feed of up to this length gets these shares of those numbers, and a longer one more in proportion. One of its groups
+# has fewer items worth proposing than the whole site.
+SHORT_FEED, SHARE_IN_A_FEED, SHARE_IN_A_GROUP = 10, 0.4, 0.15
 # What a cosine of 1 between a user's and an item's embedding is worth, as a logarithm of the decayed count.
 LIKENESS_WEIGHT = 5
 # The same for content. Without times, popularity says far less of an item, and content may outweigh any.
@@ -66,6 +76,7 @@ class Sources:
     naive_bayes: NaiveBayesScorer
     has_times: bool
     has_content: bool = False
+    is_for_feed: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -80,19 +91,23 @@ class Sources:
 
     def propose(
         self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock,
-        interests: Interests | None, shares: Shares | None,
+        interests: Interests | None, shares: Shares | None, of_all_groups: dict[str, Arrays],
     ) -> Candidates:  # fmt: skip
         """From the block's items, under the rules of the lists. What the `shares` propose is the last source."""
         rows, items = audience.personal, block.items
-        sizes = self.sizes(lists.heaps.shape[1], SHARE_IN_A_GROUP if "groups" in audience.users else 1)
+        top_n, share = lists.heaps.shape[1], SHARE_IN_A_GROUP if "groups" in audience.users else SHARE_IN_A_FEED
+        sizes = self.sizes(top_n, min(share * max(top_n / SHORT_FEED, 1), 1) if self.is_for_feed else 1)
         heaps = dict(zip(self.names, (of_length(lists, size) for size in sizes), strict=True))
         if shares:
             heaps["audience"], sizes = of_length(lists, PROPOSED_BY_SHARE), [*sizes, PROPOSED_BY_SHARE]
             shares.offer(heaps["audience"], rows, items)
         if len(items["item"]) and len(rows):
             self.factors.offer(heaps["abcprec"], audience, block)
-            self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(items["counted"]))
-            _offer_followed(heaps["creator"], rows, follows, block)
+            if of_all_groups:
+                for name, found in of_all_groups.items():
+                    offer_each(heaps[name], found["row"], found["item"], found["creator"], found["score"])
+            else:
+                self._offer_by_history(heaps, audience, follows, block)
             offer_ranking(heaps["trending"], rows, items, items["log_trend"], False)
             if self.has_times:
                 alike = ItemBlock(
@@ -117,6 +132,20 @@ class Sources:
             int(items["item"].max(initial=0)) + 1,
         )
         return Candidates(*merged, best[:, 0])
+
+    def by_history(self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock) -> dict[str, Arrays]:
+        """The rows of the sources that walk each history, which cost as much for one group as for all of a user's."""
+        sizes = dict(zip(self.names, self.sizes(), strict=True))
+        heaps = {name: of_length(lists, sizes[name]) for name in ("naive_bayes", "creator")}
+        if len(block.items["item"]):
+            self._offer_by_history(heaps, audience, follows, block)
+        found = {name: finished_lists(each) for name, each in heaps.items()}
+        creators = (block.items["creator"][find(block.items["item"], rows["item"])] for rows in found.values())
+        return {name: rows | {"creator": next(creators)} for name, rows in found.items()}
+
+    def _offer_by_history(self, heaps: dict[str, Lists], audience: Audience, follows: Ties, block: ItemBlock) -> None:
+        self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(block.items["counted"]))
+        _offer_followed(heaps["creator"], audience.personal, follows, block)
 
     def _offer_by_content(
         self, heaps: dict[str, Lists], audience: Audience, items: Arrays, interests: Interests

@@ -291,7 +291,8 @@ def _of_items(features: Features, with_content: bool) -> Blocks:
 
 def _sources(log: IndexedLog, settings: Settings, figures: Mapping[str, Any], has_content: bool) -> Sources:
     counts = NaiveBayesScorer(settings.naive_bayes.smoothing, settings.naive_bayes.count_repeats)
-    return Sources(FactorScorer(int(figures["width"]), settings.train.device), counts, log.has_times, has_content)
+    factors = FactorScorer(int(figures["width"]), settings.train.device)
+    return Sources(factors, counts, log.has_times, has_content, log.is_feed)
 
 
 def _outside_pool(partition: Partition) -> Arrays:

@@ -27,7 +27,7 @@ from sparkugc.models.blend.signals import (
     signal_names,
     user_signals,
 )
-from sparkugc.retrieval.lists import for_items
+from sparkugc.retrieval.lists import Lists, for_items
 from sparkugc.retrieval.scan import Audience, ItemBlock, Order, new_lists
 from sparkugc.retrieval.tiles import dot, norms
 
@@ -130,9 +130,17 @@ class Proposals:
         if log.has_audiences and "groups" not in users:
             shares = Shares.of(items, audience.rows["memberships"], (pairs, works), now if log.has_times else None)
 
+        def lists_of(members: Audience) -> Lists:
+            return for_items(new_lists(members.with_rows(history=by_place.history), order), eligible.items)
+
+        of_all_groups = {}
+        if "groups" in users:
+            of_all_groups = sources.by_history(
+                lists_of(audience.in_groups(users["groups"])), by_place, follows, eligible
+            )
+
         def propose(members: Audience) -> Candidates:
-            lists = for_items(new_lists(members.with_rows(history=by_place.history), order), eligible.items)
-            return sources.propose(lists, by_place, follows, eligible, interests, shares)
+            return sources.propose(lists_of(members), by_place, follows, eligible, interests, shares, of_all_groups)
 
         return cls(sources, audience, items, propose(audience), follows, interests, shares, propose)
 
