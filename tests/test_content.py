@@ -75,17 +75,18 @@ def test_users_who_only_ask_get_topics_like_their_own(spark, columns):
     assert (similar.item_id != similar.similar_item_id).all()
 
 
-def test_the_reranker_keeps_the_content_that_tells_and_drops_the_rest():
-    rng, lists = np.random.default_rng(0), 800
+@pytest.mark.parametrize(("lists", "worth", "kept"), [(1600, 2, "tags"), (400, 2, "all"), (400, 0, "none")])
+def test_the_reranker_keeps_the_content_that_tells_and_drops_the_rest(lists, worth, kept):
+    rng = np.random.default_rng(0)
     signals = rng.standard_normal((lists * 20, len(ALL_SIGNALS))).astype(np.float16)
-    utility = (2 * signals[:, ALL_SIGNALS.index("tags_lift")] + rng.gumbel(size=len(signals))).reshape(lists, 20)
+    utility = (worth * signals[:, ALL_SIGNALS.index("tags_lift")] + rng.gumbel(size=len(signals))).reshape(lists, 20)
     alike = {"has_candidates": True, "length": 20, "relevant": 1, "eligible": 20, "authorship": 0.1}
     examples = {name: np.full(lists, value) for name, value in alike.items()} | {"fraction": rng.random(lists)}
     examples |= {"signals": signals, "label": np.float32(utility == utility.max(axis=1, keepdims=True)).ravel()}
     stored, _ = read_message(*fit_reranker(untrained(True, True), False, True, 0, [Block(0, "examples", 0, examples)]))
     weights = {name: signal["linear"] for name, signal in stored["signals"].items()}
-    assert weights["tags_lift"] > 1
-    assert weights["text_cosine"] == weights["content_cosine"] == 0
+    assert weights["tags_lift"] > 1 if worth else weights["tags_lift"] == 0
+    assert (weights["text_cosine"] == weights["content_cosine"] == 0) == (kept != "all")
     assert weights["author_match"] == pytest.approx(2 * 30 / (30 + 0.1 * lists))
 
 

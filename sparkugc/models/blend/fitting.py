@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import chain
 from math import ceil
 
 import numpy as np
@@ -25,6 +26,9 @@ PRIOR_LISTS = 30
 HIDDEN_EPOCHS, HIDDEN_RATE, HIDDEN_DECAY = 7, 0.02, 0.6
 # A warm night shows its few lists to last night's reranker a few times, gently.
 WARM_EPOCHS, WARM_RATE = 2, 0.002
+# Fewer held lists cannot show what one kind of content is worth. All lists then judge all kinds together, and since
+# the weights have seen most of those, the gain must pass this many standard errors.
+FEWEST_TO_JUDGE_EACH, ERRORS_ON_ALL_LISTS = 300, 1.5
 # A component model replaces the blend if it wins on validation by this many standard errors.
 CLEAR_LEAD = 2
 
@@ -145,7 +149,7 @@ class Learner:
         everything = np.append(fitted, held)
         prior = self._standardised(self.start)
         linear = self._descend(prior, fitted, LINEAR_STEPS, LINEAR_RATE, prior)
-        if unhelpful := self._unhelpful_content(linear, held):
+        if unhelpful := self._unhelpful_content(linear, held, everything):
             # Blank, they get no gradient, so their weights stay 0.
             self.examples.signals[:, unhelpful] = 0
             prior, linear = prior.without(unhelpful), linear.without(unhelpful)
@@ -159,15 +163,18 @@ class Learner:
     def fine_tuned(self, lists: Array) -> Reranker:
         return self._descend(self.start, lists, _steps(lists, WARM_EPOCHS), WARM_RATE) if len(lists) else self.start
 
-    def _unhelpful_content(self, reranker: Reranker, held: Array) -> list[int]:
+    def _unhelpful_content(self, reranker: Reranker, held: Array, everything: Array) -> list[int]:
         """The signals of each kind of content that does not lower the loss by a standard error. On a small site,
         their noise would make the lists worse."""
         if not reranker.has_content or len(held) < FEWEST_LISTS:
             return []
-        loss, found = self.examples.loss(reranker, held), []
-        for group in CONTENT_GROUPS:
-            gain = self.examples.loss(reranker.without(group), held) - loss
-            found += group if gain.mean() <= gain.std() / len(held) ** 0.5 else []
+        groups, lists, errors = CONTENT_GROUPS, held, 1.0
+        if len(held) < FEWEST_TO_JUDGE_EACH:
+            groups, lists, errors = [list(chain(*CONTENT_GROUPS))], everything, ERRORS_ON_ALL_LISTS
+        loss, found = self.examples.loss(reranker, lists), []
+        for group in groups:
+            gain = self.examples.loss(reranker.without(group), lists) - loss
+            found += group if gain.mean() <= errors * gain.std() / len(lists) ** 0.5 else []
         return found
 
     def _standardised(self, reranker: Reranker) -> Reranker:
