@@ -78,15 +78,12 @@ def publish_refresh(output: Output, asked: Refresh, ends_night: bool = False) ->
         community.enter_in(record)
         record.events_before, record.model, record.starting_model = asked.at, stored.name, origin.run_id
         publication.check_id_types(community.dataset.id_types)
-        night, current = (
-            read_record(output.table_writer, run) for run in (last, manifest.latest().get("recommendations"))
-        )
+        serving = manifest.latest().get("recommendations")
+        night, current = (read_record(output.table_writer, run) for run in (last, serving))
         # The night's own gates have just passed its sources.
         current = night if ends_night else current
         faults = gates.check_sources(record.counts, night, current, settings.gates)
-        is_refreshed = not ends_night and manifest.latest().get("recommendations") != nights.latest().get(
-            "recommendations"
-        )
+        is_refreshed = not ends_night and serving and manifest.refresh_of(serving.run_date)
         if stored.log and is_refreshed and current.get("starting_model") == origin.run_id:
             faults = chain(faults, gates.check_new_events(record, current, stored.log["uncounted"], settings.gates))
         gates.enforce(faults, asked.force)

@@ -65,7 +65,7 @@ def taking_down_if_refused(output: Output, settings: Settings) -> Iterator[None]
         raise
 
 
-def remove_excluded(output: Output, settings: Settings, just_published: Entry | None, force: bool) -> None:
+def remove_excluded(output: Output, settings: Settings, just_published: Entry, force: bool) -> None:
     """Earlier runs' tables that are still the latest may hold a user who has been excluded since.
 
     Each such run's tables are published again without them, under their own date. The caller holds the lock.
