@@ -30,5 +30,5 @@ def main(site, options):
     (output / "current.json").write_text(json.dumps(manifest))
     users = pd.read_parquet(output / "coverage" / f"run_date={day}", columns=["user_id"])
     users.sample(USERS, random_state=options.seed).to_parquet(erased := site.work / "erased.parquet", index=False)
-    found = measure(sparkugc(site, "erase", site.conf("blend"), **{"input.erased_users.path": erased}))
+    found = measure(sparkugc(site, "erase", site.conf("blend"), **{"input.erased_users.path": str(erased)}))
     print(f"{found.printed}It takes {found.seconds:.1f} s, which is {found.seconds / night:.2f} of the cold night.")
