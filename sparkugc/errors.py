@@ -23,10 +23,6 @@ class GateError(SparkugcError):
 
     exit_status = 3
 
-    def __init__(self, message: str, distrusts_items: bool = False) -> None:
-        super().__init__(message)
-        self.distrusts_items = distrusts_items
-
 
 class OutputBusyError(SparkugcError):
     """Another run holds the output."""

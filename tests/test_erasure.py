@@ -104,6 +104,19 @@ def test_an_erasure_that_stops_halfway_is_finished_by_the_next(spark, tmp_path, 
     assert command("erase", conf) == 2
 
 
+@pytest.mark.slow
+def test_a_first_night_that_failed_leaves_no_trace_either(spark, tmp_path, monkeypatch):
+    conf, out = named_log().write(tmp_path, "[model]\nname = 'trending'"), tmp_path / "out"
+    assert command("erase", conf, **erased(tmp_path)) == 2
+    with monkeypatch.context() as patch:
+        patch.setattr("sparkugc.pipeline.night.Run.publish_lists", lambda this: 1 / 0)
+        assert command("run", conf) == 1
+    assert traces(out, ["a-user"])
+    assert command("erase", conf, **erased(tmp_path)) == 0
+    assert traces(out, ["a-user", "a-post"]) == []
+    assert command("run", conf, **erased(tmp_path)) == 0
+
+
 @pytest.mark.parametrize(
     "release", [*(pytest.param(each, marks=pytest.mark.slow) for each in ("0.1.0", "0.2.0", "0.3.0")), "0.4.0"]
 )

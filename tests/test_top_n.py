@@ -12,6 +12,7 @@ import torch
 from sparkugc.engine.blocks import of_kind, read_message, select_rows
 from sparkugc.engine.sparse import Ragged
 from sparkugc.retrieval import factor_scan
+from sparkugc.retrieval.eligibility import as_memberships, is_public
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
 from sparkugc.retrieval.scan import Audience, ItemBlock, Order, rank_users
@@ -52,6 +53,14 @@ def random_case(seed, exact):
     )
 
 
+def add_audiences(users, items, rng):
+    """The keys 1 and 2 have large sections, and the others small ones. Some items also need the key 30."""
+    count, chances = len(items["item"]), [0.4, 0.2, 0.2, *[0.01] * 20]
+    first = rng.choice(len(chances), count, p=chances)
+    items["audiences"] = np.column_stack([first, 30 * ((first > 0) & (rng.random(count) < 0.2))])
+    users["keys"] = np.arange(31) * (rng.random((len(users["user"]), 31)) < 0.4)
+
+
 def ranked(users, history, items, blocked, order, blocks, scorer, catalogue=None):
     rows = {
         "history": Ragged.sorted_from(
@@ -60,6 +69,8 @@ def ranked(users, history, items, blocked, order, blocks, scorer, catalogue=None
         "blocked": Ragged.sorted_from(blocked["user"], len(users["user"]), blocked, "creator"),
         "works": Ragged(np.zeros(len(users["user"]) + 1, np.int64), {"item": np.empty(0, np.int32)}),
     }
+    if "keys" in users:
+        rows["memberships"] = as_memberships(users["keys"])
     catalogue = catalogue or [
         ItemBlock(select_rows(items, items["item"][block::blocks]), {}) for block in range(blocks)
     ]
@@ -76,6 +87,8 @@ def by_sorting(users, history, items, blocked, top_n, cap=0):
         order = np.lexsort((items["item"], -score, is_fallback))
         unwelcome = [user, *blocked["creator"][blocked["user"] == user]]
         listed, taken = [], Counter()
+        if "keys" in users:
+            order = order[np.isin(items["audiences"][order], [0, *users["keys"][user]]).all(axis=1)]
         for item in order[
             items["shown"][order] & ~np.isin(order, consumed) & ~np.isin(items["creator"][order], unwelcome)
         ]:
@@ -104,6 +117,15 @@ def test_lists_are_the_exact_top_n_with_ties_by_item_and_the_fallback_last(seed,
     cap = [0, 0, 1, 3][seed // 3]
     lists = ranked(*case, Order(top_n, cap), 1 + seed % 4, scorer)
     assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, top_n, cap))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_each_section_is_searched_for_its_members_alone(seed, scorer, monkeypatch):
+    monkeypatch.setattr(factor_scan, "FEWEST_PAIRS_SCANNED", 1)
+    users, _, items, _ = case = random_case(seed, exact=True)
+    add_audiences(users, items, np.random.default_rng(seed))
+    lists = ranked(*case, Order(20, seed % 2), 1 + seed // 4, scorer)
+    assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, 20, seed % 2))
 
 
 @pytest.mark.parametrize("seed", range(8))
@@ -146,8 +168,8 @@ def test_the_reason_is_the_most_alike_of_the_history_items_that_may_be_named(see
             assert reason == -1
 
 
-@pytest.mark.parametrize(("blocks", "cap"), [(1, 0), (3, 0), (2, 1)])
-def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(blocks, cap):
+@pytest.mark.parametrize(("blocks", "cap", "is_private"), [(1, 0, False), (3, 0, False), (2, 1, False), (1, 0, True)])
+def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(blocks, cap, is_private):
     rng = np.random.default_rng(blocks)
     users, history, items, blocked = random_case(3, exact=False)
     count, tastes = len(users["user"]), rng.standard_normal((40, 16))
@@ -157,9 +179,12 @@ def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(bloc
         "scored": np.ones(30_000, bool),
         "vector": (tastes[rng.integers(40, size=30_000)] + rng.standard_normal((30_000, 16))).astype(np.float32),
     }
+    if is_private:
+        add_audiences(users, items, rng)
     trial = Trial(users["vector"], history["user"], history["item"], 20, blocks)
     groups = [{name: array[number::blocks] for name, array in items.items()} for number in range(blocks)]
-    made = [block for number, group in enumerate(groups) for block in index_block(trial, number, group)]
+    public = (select_rows(group, is_public(group)) for group in groups)
+    made = [block for number, group in enumerate(public) for block in index_block(trial, number, group)]
     catalogue = [
         ItemBlock(group, {"index": index.arrays}) for group, index in zip(groups, of_kind(made, "index"), strict=True)
     ]
@@ -172,7 +197,11 @@ def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(bloc
     assert items["shown"][lists["item"]].all()
     recall = len(found & wanted) / len(wanted)
     assert 0.95 < recall <= (1 if cap else 0.999)
-    if not cap:
+    if is_private:
+        required = items["audiences"][lists["item"]]
+        assert required.any()
+        assert (users["keys"][lists["row"][:, None], required] == required).all()
+    elif not cap:
         assert read_message(next(measure_recall(20, 0, made))) == pytest.approx(recall, abs=0.025)
 
 

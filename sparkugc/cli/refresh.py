@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from sparkugc.cli.start import checked_date, start_session
+from sparkugc.cli.start import FOR_RANKING, checked_date, start_session
 from sparkugc.config.loading import local_date, run_time
 from sparkugc.config.schema import Settings
 from sparkugc.pipeline.refresh import Refresh, refresh
@@ -11,4 +11,4 @@ from sparkugc.pipeline.refresh import Refresh, refresh
 def main(options: Namespace, settings: Settings) -> None:
     at = run_time(options.at, settings.timezone)
     checked_date(local_date(at, settings.timezone).isoformat(), settings)
-    refresh(Refresh(start_session(settings), settings, at, options.force))
+    refresh(Refresh(start_session(settings, FOR_RANKING), settings, at, options.force))

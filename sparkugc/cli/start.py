@@ -1,6 +1,7 @@
 """What the commands have in common: the date, and the session."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from datetime import date
 
 from pyspark.sql import SparkSession
@@ -15,6 +16,10 @@ from sparkugc.pipeline.executors import start_workers
 from sparkugc.pipeline.night import Night
 
 TRAINING_COMMANDS = ("run", "train", "backfill", "evaluate", "tune")
+# What the tasks of a command import.
+FOR_ANY_TASK = ("sparkugc.engine.workers",)
+FOR_RANKING = (*FOR_ANY_TASK, "sparkugc.data.build", "sparkugc.models.registry", "sparkugc.models.feeds")
+FOR_TRAINING = (*FOR_RANKING, "sparkugc.models.factors.partition")
 
 
 def checked_date(text: str | None, settings: Settings) -> date:
@@ -33,10 +38,11 @@ def start_night(options: Namespace, settings: Settings) -> Night:
         and not getattr(options, "dry_run", False)
         and factor_model_of(settings.model.name)
     )
-    return Night(start_session(settings, bool(trains)), settings, day, getattr(options, "force", False))
+    spark = start_session(settings, FOR_TRAINING if trains else FOR_RANKING)
+    return Night(spark, settings, day, getattr(options, "force", False))
 
 
-def start_session(settings: Settings, trains: bool = False) -> SparkSession:
-    spark = start_spark(settings.spark, session_defaults(settings), "sparkugc.pipeline.daemon" if trains else None)
+def start_session(settings: Settings, preloaded: Sequence[str] = FOR_ANY_TASK) -> SparkSession:
+    spark = start_spark(settings.spark, session_defaults(settings), preloaded)
     start_workers(spark)
     return spark

@@ -21,7 +21,7 @@ from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
 from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
-from sparkugc.data.reading.inputs import as_type
+from sparkugc.data.reading.columns import as_type
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks
 from sparkugc.engine.frames import Frames
@@ -184,6 +184,11 @@ class Dataset:
 
     def _view(self, step: TableStep, columns: str, *kinds: str) -> DataFrame:
         return self.frames.keep(self.tabulate(step, columns, self.log.only(*kinds)).frame)
+
+
+def as_they_are(partition: Partition) -> Iterator[Arrays]:
+    """The step for a table whose blocks have its columns already."""
+    return as_rows(partition.number, partition.inbox)
 
 
 def _dense(axis: Axis, partition: Partition) -> Iterator[Arrays]:

@@ -94,9 +94,7 @@ def _keep_apart(active_days: float | None, partition: Partition) -> Iterator[Blo
 
 
 def _active(targets: Arrays, days: float | None, partition: Partition) -> Arrays:
-    idle = np.append(partition["users"]["idle"], inf)
-    idle = idle[np.minimum(targets["user"] - partition.first("user"), len(idle) - 1)]
-    return select_targets(targets, np.flatnonzero(idle <= (days or inf)))
+    return select_targets(targets, np.flatnonzero(partition.idle_days(targets["user"]) <= (days or inf)))
 
 
 def _narrow(number: int, has_groups: bool, chosen: Recommend, partition: Partition) -> Iterator[Block]:

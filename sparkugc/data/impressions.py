@@ -11,11 +11,11 @@ from pyspark.sql import functions as F
 from sparkugc.config.schema import Recommend
 from sparkugc.data.assembly import digest
 from sparkugc.data.checks import report_faults
-from sparkugc.data.dataset import Dataset
+from sparkugc.data.dataset import Dataset, as_they_are
 from sparkugc.data.log import MICROS_A_DAY, Partition
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import ImpressionReader
-from sparkugc.engine.blocks import Arrays, Block, message, of_kind, read_message, select_rows
+from sparkugc.engine.blocks import Block, message, of_kind, read_message, select_rows
 from sparkugc.engine.ids import factorize, places_among
 from sparkugc.engine.serialization import from_column
 from sparkugc.engine.sparse import Ragged
@@ -35,7 +35,7 @@ def with_impressions(dataset: Dataset, read: ImpressionReader, chosen: Recommend
         counted = log.keep("impressions", partial(_count, chosen.max_impressions), rows, log.only("users"))
     sums = counted.totals("shown")
     report_faults(SETTING, {"no_time": (sums["broken"], sums["rows"])} if sums["broken"] else {}, {})
-    pairs = dataset.addressed(dataset.tabulate(_as_rows, "user_id user, item_id item", counted), "item", "pairs")
+    pairs = dataset.addressed(dataset.tabulate(as_they_are, "user_id user, item_id item", counted), "item", "pairs")
     numbered = log.run(partial(_number, dataset.addresser("user", "user_id", "numbered")), pairs, log.only("item_ids"))
     cooled = log.keep("cooled", _by_user, numbered)
     reports = [read_message(each) for each in of_kind(cooled.reports, "cooled")]
@@ -70,10 +70,6 @@ def _count(limit: int, partition: Partition) -> Iterator[Block]:
     yield partition.report(
         "shown", rows=len(user), broken=np.count_nonzero(~is_whole), pairs=len(keys), of_known_users=known
     )
-
-
-def _as_rows(partition: Partition) -> Iterator[Arrays]:
-    return (block.arrays for block in partition.inbox)
 
 
 def _number(send: Reader, partition: Partition) -> Iterable[Block]:

@@ -193,6 +193,11 @@ class Partition:
     def size(self, axis: Axis) -> int:
         return self.log.ranges(axis).starts[self.number + 1] - self.first(axis)
 
+    def idle_days(self, users: Array) -> Array:
+        """Of some of the partition's targets. One whom the log has never seen has been idle for ever."""
+        idle = np.append(self["users"]["idle"], np.inf)
+        return idle[np.minimum(users - self.first("user"), len(idle) - 1)]
+
     def look_up(self, kind: str, axis: Axis, **blanks: Any) -> Arrays:
         """A table's columns for each of the partition's users or items."""
         return look_up(self.inbox, kind, axis, self.indices(axis), **blanks)

@@ -8,7 +8,7 @@ from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.reading.faults import explained
-from sparkugc.data.reading.inputs import EXCLUSIONS, RULE_COLUMNS
+from sparkugc.data.reading.rule_sources import EXCLUSIONS, RULE_COLUMNS
 from sparkugc.data.spelling import compare_spelling, example_of
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames

@@ -46,8 +46,9 @@ def compiled_unordered[Function: Callable[..., Any]](function: Function) -> Func
 
 
 def compiled_leaf[Function: Callable[..., Any]](function: Function) -> Function:
-    """For a small function that allocates nothing. Counting references to its arrays would cost more than its work."""
-    return compiled(function, _nrt=False)
+    """For a small function that allocates nothing. Passing its arrays, and counting references to them, would cost
+    more than its work."""
+    return compiled(function, _nrt=False, forceinline=True)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -23,12 +23,13 @@ def unpack_keys(keys: Array) -> tuple[Array, Array]:
 @compiled_leaf
 def replace_least(heap: Array, key: int) -> None:
     """Put the key in place of `heap[0]`, the least of a full heap. A new heap is all EMPTY."""
-    parent, child = 0, 1
-    while child < len(heap):
-        if child + 1 < len(heap):
-            child += heap[child + 1] < heap[child]
+    # With unsigned places, numba spares each access its test for a negative one.
+    one = np.uint64(1)
+    parent, child, size = np.uint64(0), one, np.uint64(len(heap))
+    while child < size:
+        child += np.uint64(heap[min(child + one, size - one)] < heap[child])
         if heap[child] >= key:
             break
         heap[parent] = heap[child]
-        parent, child = child, 2 * child + 1
+        parent, child = child, child + child + one
     heap[parent] = key

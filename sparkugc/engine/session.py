@@ -4,7 +4,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
@@ -15,6 +15,7 @@ import psutil
 from pyspark import SparkConf, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkugc.engine.daemon import PRELOADED
 from sparkugc.engine.versions import check_iceberg_jar, check_installed_java, check_spark
 from sparkugc.progress import log
 
@@ -55,12 +56,12 @@ TUNING = {
 
 
 def start_spark(
-    properties: Mapping[str, str], defaults: Mapping[str, str] | None = None, daemon: str | None = None
+    properties: Mapping[str, str], defaults: Mapping[str, str] | None = None, preloaded: Sequence[str] = ()
 ) -> SparkSession:
     """The caller's session under spark-submit or in a notebook; else one sized to this machine.
 
-    `defaults` and the tuning are for a new session, where the caller has not set them. `daemon` is the module
-    that forks the Python workers of an embedded one.
+    `defaults` and the tuning are for a new session, where the caller has not set them. The Python workers of
+    an embedded one start with the `preloaded` modules.
     """
     if not SparkSession.getActiveSession():
         if "PYSPARK_GATEWAY_PORT" in os.environ:
@@ -69,8 +70,7 @@ def start_spark(
         else:
             check_installed_java()
             os.environ.setdefault("PYSPARK_PYTHON", sys.executable)
-            forking = {"spark.python.daemon.module": daemon} if daemon else {}
-            given, properties = {}, {**_embedded_properties(properties), **forking, **properties}
+            given, properties = {}, {**_embedded_properties(properties), **_preloading(preloaded), **properties}
         check_iceberg_jar({**given, **properties})
         usual = {**TUNING, **_local_tuning({**given, **properties}.get("spark.master", "")), **(defaults or {})}
         properties = {**{name: value for name, value in usual.items() if name not in given}, **properties}
@@ -96,6 +96,14 @@ def _embedded_properties(given: Mapping[str, str]) -> dict[str, str]:
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
     }
+
+
+def _preloading(modules: Sequence[str]) -> dict[str, str]:
+    daemon = {
+        "spark.python.daemon.module": "sparkugc.engine.daemon",
+        f"spark.executorEnv.{PRELOADED}": " ".join(modules),
+    }
+    return daemon if modules else {}
 
 
 def _local_tuning(master: str) -> dict[str, str]:

@@ -72,14 +72,15 @@ def row_holds(starts: Array, values: Array, row: int, value: int) -> bool:
 @compiled_leaf
 def place_in_row(starts: Array, values: Array, row: int, value: int) -> int:
     """Where in `values` a sorted row holds the value, or -1."""
-    low, high = starts[row], starts[row + 1]
-    while low < high:
-        middle = (low + high) >> 1
-        if values[middle] < value:
-            low = middle + 1
-        else:
-            high = middle
-    return low if low < starts[row + 1] and values[low] == value else -1
+    low, length = starts[row], starts[row + 1] - starts[row]
+    if not length:
+        return -1
+    # The steps depend on the row's length alone, so the processor never guesses a branch wrong.
+    while length > 1:
+        half = length >> 1
+        low += half & -np.int64(values[np.uint64(low + half)] <= value)
+        length -= half
+    return low if values[np.uint64(low)] == value else -1
 
 
 def group_by_key(keys: Array, values: Array) -> tuple[Array, Array, Array]:

@@ -9,6 +9,7 @@ from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, read_message
 from sparkugc.engine.discounts import discount
 from sparkugc.engine.engine import Blocks
+from sparkugc.engine.sparse import places_in_rows
 
 # In days: from 45 minutes to three years.
 HALF_LIVES = 2.0 ** np.arange(-5, 11)
@@ -101,7 +102,7 @@ def _choose_half_life(partition: int, inbox: list[Block]) -> Iterator[Block]:
     """The one whose daily top lists drew the most new consumers, discounted by rank as in DCG."""
     rows = joined(inbox)["rows"]
     trial, _, _, gained = rows[np.lexsort(rows.T[2::-1])].T
-    rank = np.arange(len(trial)) - np.searchsorted(trial, trial)
+    rank = places_in_rows(trial)
     gain = gained * discount(rank, LIST_LENGTH)
     merit = np.bincount(trial.astype(np.int64) % len(HALF_LIVES), gain, len(HALF_LIVES))
     # Neighbouring half-lives are nearly the same rule, so averaging with them takes out luck.

@@ -8,7 +8,7 @@ from typing import Self
 import pyarrow as pa
 
 from sparkugc.config.schema import MAX_GROUPS, Recommend, Settings
-from sparkugc.data.dataset import Dataset, TableStep
+from sparkugc.data.dataset import Dataset, TableStep, as_they_are
 from sparkugc.data.feeds import feed_log
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Block
@@ -17,7 +17,7 @@ from sparkugc.engine.spark import Table, as_frame
 from sparkugc.features.cache import Features
 from sparkugc.models.base import Fitted
 from sparkugc.models.registry import recommender_for
-from sparkugc.models.tables import SCORED_ITEM, Served, as_they_are, ranking_step
+from sparkugc.models.tables import SCORED_ITEM, Served, ranking_step
 from sparkugc.models.warm_start import days_since
 from sparkugc.retrieval.groups import group_activity, older_groups, with_groups
 from sparkugc.retrieval.impersonal import best_of_partition, fallback_rows

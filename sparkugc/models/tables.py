@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from sparkugc.config.schema import Recommend
-from sparkugc.data.dataset import Dataset, TableStep
+from sparkugc.data.dataset import Dataset, TableStep, as_they_are
 from sparkugc.data.log import Axis, IndexedLog, Partition
 from sparkugc.engine.blocks import PUBLIC, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
@@ -145,10 +145,6 @@ def _facts(partition: Partition) -> Iterator[Arrays]:
     keys = partition["items"].get("audiences", np.zeros((partition.size("item"), 0), np.int64))
     starts = np.append(0, np.cumsum(np.count_nonzero(keys, axis=1))).astype(np.int32)
     yield partition["item_ids"] | {"audiences": pa.ListArray.from_arrays(starts, keys[keys != PUBLIC])}
-
-
-def as_they_are(partition: Partition) -> Iterator[Arrays]:
-    return as_rows(partition.number, partition.inbox)
 
 
 def _narrow(kept: Shared, partition: Partition) -> Iterator[Block]:

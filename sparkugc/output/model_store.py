@@ -7,7 +7,6 @@ from hashlib import sha256
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from sparkugc.engine.spark import Rows
 from sparkugc.output.manifest import MODEL, Entry, require_known_format
@@ -42,10 +41,9 @@ def store_model(publication: Publication, model: StoredModel, published: Collect
 
 def add_rows(storage: Storage, run: Entry, table: str, rows: pa.Table) -> None:
     """To a table of a stored model, which need not have it yet. The same rows are not added twice."""
-    described, file = json.loads(storage.read(run.folder(FILE))), pa.BufferOutputStream()
-    pq.write_table(rows, file)
-    content, place = file.getvalue().to_pybytes(), described["tables"].setdefault(table, f"{MODEL}/{table}")
-    storage.write(run.folder(f"{place}/{sha256(content).hexdigest()[:16]}.parquet"), content)
+    described = json.loads(storage.read(run.folder(FILE)))
+    place, digest = described["tables"].setdefault(table, f"{MODEL}/{table}"), sha256(repr(rows.to_pydict()).encode())
+    storage.write_rows(run.folder(f"{place}/{digest.hexdigest()[:16]}.parquet"), rows)
     storage.write(run.folder(FILE), json.dumps(described, indent=1).encode())
 
 

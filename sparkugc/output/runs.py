@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from sparkugc.config.schema import Settings
 from sparkugc.config.secrets import settings_json
-from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.data.reading.rule_sources import RULE_COLUMNS
 from sparkugc.output.manifest import Entry
 from sparkugc.output.table_writers import TableWriter, date_folder
 
@@ -150,9 +150,7 @@ def recorded_runs(table_writer: TableWriter, is_wanted: Callable[[str], bool] = 
 
 
 def _write(table_writer: TableWriter, run: Entry, row: Mapping[str, Any], schema: pa.Schema) -> None:
-    file = pa.BufferOutputStream()
-    pq.write_table(pa.Table.from_pylist([row], schema), file)
-    table_writer.storage.write(_file(table_writer, run), file.getvalue().to_pybytes())
+    table_writer.storage.write_rows(_file(table_writer, run), pa.Table.from_pylist([row], schema))
     table_writer.install_records(run.run_date)
 
 

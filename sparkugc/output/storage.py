@@ -13,6 +13,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 from pyspark.sql.types import ArrayType, BinaryType, StructType
@@ -81,6 +83,11 @@ class Storage(ABC):
         is_raw = any(isinstance(field.dataType, BinaryType | ArrayType) for field in frame.schema)
         # Some object stores still show a folder for a while after its last file has gone.
         frame.write.options(**WRITE_OPTIONS | (RAW_OPTIONS if is_raw else {})).parquet(self.url(name), mode="overwrite")
+
+    def write_rows(self, name: str, rows: pa.Table) -> None:
+        """A few, as one Parquet file and without a Spark job."""
+        pq.write_table(rows, file := pa.BufferOutputStream())
+        self.write(name, file.getvalue().to_pybytes())
 
     def copy_table(self, source: str, target: str) -> None:
         with sql_settings(self.spark, FILE_BY_FILE):

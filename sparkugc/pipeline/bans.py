@@ -25,8 +25,7 @@ class Bans:
     # item_id, creator_id and the keys of its `audiences`, which have NOBODY if the item is blocked or excluded.
     items: DataFrame
     item_count: int
-    lists_all_items: bool  # so that any other is forbidden
-    listed: DataFrame | None = None  # the items table, with the names of any audiences
+    listed: DataFrame | None = None  # the items table, with the names of any audiences. Any other item is forbidden.
 
     def without_excluded_users(self, frame: DataFrame) -> DataFrame:
         columns = [name for name in USER_COLUMNS if name in frame.columns]
@@ -61,7 +60,7 @@ class Bans:
             self.rules, tables={name: self.rules.tables[name] for name in ("excluded_users", "excluded_items")}
         )
         items = self.items.join(rules.tables["excluded_items"], "item_id", "left_semi")
-        return Bans(rules, items, rules.sizes["excluded_items"], False)
+        return Bans(rules, items, rules.sizes["excluded_items"])
 
 
 def current_bans(
@@ -90,7 +89,7 @@ def current_bans(
         facts = facts.unionByName(items.select("item_id", _audiences(NOBODY)), allowMissingColumns=True)
     required = F.array_sort(F.array_distinct(F.flatten(F.collect_list("audiences")))).alias("audiences")
     facts = frames.keep(facts.groupBy("item_id").agg(F.max("creator_id").alias("creator_id"), required))
-    return Bans(rules, facts, facts.count(), listed is not None, listed)
+    return Bans(rules, facts, facts.count(), listed)
 
 
 def item_facts(listed: DataFrame) -> DataFrame:

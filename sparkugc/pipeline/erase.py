@@ -8,7 +8,6 @@ import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing, nullcontext
-from datetime import date
 from functools import reduce
 from typing import Any
 
@@ -17,14 +16,14 @@ import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
-from sparkugc.config.loading import parse_settings
+from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, Settings
 from sparkugc.data.rules import hashes_of
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.output.erasure import Erased, erase_from_tables
 from sparkugc.output.erasure_of_texts import erase_from_records, erase_from_reports
-from sparkugc.output.layout import ERASURE, ITEM_FACTS, LIST_TABLES, TABLES
+from sparkugc.output.layout import ERASURE, ITEM_FACTS, JOURNAL, LIST_TABLES, TABLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.model_store import add_rows
 from sparkugc.output.output import Output, existing_output
@@ -48,9 +47,11 @@ def erase(
     if not settings.input.erased_users:
         raise InputError("input.erased_users is not set. Name the table whose user_id column says whom to erase.")
     output = existing_output(spark or SparkSession.active(), settings)
-    if not output or not (current := output.manifest().current):
-        raise InputError("output: nothing is published there, so there is nothing to erase. Check output.path.")
-    storage, (entry, record) = output.storage, new_run("erase", settings, date.fromisoformat(current.run_date))
+    # A first night that failed has published nothing, and may still have stored ids.
+    if not output or not any(map(output.storage.exists, ("_runs", WORK, JOURNAL, output.table_writer.records))):
+        raise InputError("output: no run has stored anything there, so there is nothing to erase. Check output.path.")
+    storage, current = output.storage, output.manifest().current
+    entry, record = new_run("erase", settings, run_date(current.run_date if current else None, settings.timezone))
     with nullcontext() if dry_run else storage.lock():
         if not dry_run:
             settle_unfinished(output)
@@ -157,5 +158,6 @@ def _install_again(output: Output, changed: Mapping[str, int] | None) -> None:
     table_writer.point_latest("runs", manifest.current)
     for table in TABLES:
         table_writer.erase_history(table)
-    # Its snapshots are gone.
-    manifest.write(output.storage, table_writer.describe)
+    if manifest.current:
+        # Its snapshots are gone.
+        manifest.write(output.storage, table_writer.describe)

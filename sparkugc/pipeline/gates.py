@@ -15,7 +15,7 @@ from sparkugc.config.schema import MAX_TOP_N, Gates, Settings
 from sparkugc.data.assembly import QUARTERS_A_DAY
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY
-from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.data.reading.rule_sources import RULE_COLUMNS
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.schemas import schema_of
 from sparkugc.errors import GateError
@@ -40,7 +40,6 @@ UNMATCHED = {
     "restricted_items": "input.items.audience is empty for every item",
     "matched_audiences": "input.memberships names none of the items' audiences",
 }
-LOST_ITEMS = ("gates.max_rows_drop: input.items", "gates.empty_rules: input.items")
 # A few bans that end are no broken export.
 FEWEST_LOST_ROWS = 5
 # A site's own maintenance is shorter than a gap. A week shows the quiet weekdays.
@@ -54,8 +53,7 @@ def enforce(faults: Iterable[str], force: bool) -> None:
         return
     if not force:
         raise GateError(
-            "\n".join([*found, "The last good run stays in place. If this is as it should be, add --force."]),
-            distrusts_items=any(fault.startswith(LOST_ITEMS) for fault in found),
+            "\n".join([*found, "The last good run stays in place. If this is as it should be, add --force."])
         )
     for fault in found:
         log.warning("Overridden by --force: %s", fault)
@@ -78,10 +76,6 @@ def check_sources(sizes: Mapping[str, int], newest: Record, current: Record, gat
     for count, fault in UNMATCHED.items():
         if sizes.get(count) == 0 and current.get(count) and gates.empty_rules:
             yield f"gates.empty_rules: {fault}, unlike in run {current['run_id']}."
-
-
-def distrusts_items(sizes: Mapping[str, int], last: Record, gates: Gates) -> bool:
-    return any(fault.startswith(LOST_ITEMS) for fault in check_sources(sizes, last, last, gates))
 
 
 def check_new_events(record: RunRecord, earlier: Record, of_model: Mapping[str, int], gates: Gates) -> Iterator[str]:

@@ -10,7 +10,7 @@ from pyspark.sql import SparkSession
 from sparkugc.config.schema import Settings
 from sparkugc.data.audiences import count_audiences, refuse_unmatched
 from sparkugc.data.condensed import with_excluded
-from sparkugc.data.reading.inputs import RULE_COLUMNS
+from sparkugc.data.reading.rule_sources import RULE_COLUMNS
 from sparkugc.data.rules import excluded_hashes
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.spark import as_frame

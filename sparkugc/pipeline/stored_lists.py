@@ -51,7 +51,7 @@ def _with_facts(lists: DataFrame, table: str, bans: Bans) -> DataFrame:
         facts = bans.rules.frames.lookup(bans.items, bans.item_count).toDF(column, f"{role}_creator", role)
         return frame.join(facts, column, "left").withColumn(role, F.coalesce(role, if_unknown))
 
-    if_unknown: Column = F.array(*[F.lit(NOBODY)] * bans.lists_all_items).cast("array<long>")
+    if_unknown: Column = F.array(*[F.lit(NOBODY)] * (bans.listed is not None)).cast("array<long>")
     if table == "recommended_creators":
         sets = bans.items.groupBy("creator_id").agg(F.collect_set("audiences").alias("options"))
         has_public = F.exists("options", lambda each: F.size(each) == 0)

@@ -11,7 +11,8 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.dataset import Dataset
-from sparkugc.data.reading.inputs import BANS, EXCLUSIONS, Inputs
+from sparkugc.data.reading.inputs import Inputs
+from sparkugc.data.reading.rule_sources import BANS, EXCLUSIONS
 from sparkugc.data.reading.sources import files_of
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import GateError, InputError
@@ -20,7 +21,7 @@ from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.output import Output
 from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import remove_old_refreshes
-from sparkugc.output.runs import new_run, read_record
+from sparkugc.output.runs import RunRecord, new_run, read_record
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.bans import Bans, current_bans, digests
 from sparkugc.pipeline.stored_lists import eligible_rows
@@ -59,7 +60,7 @@ def taking_down_if_refused(output: Output, settings: Settings) -> Iterator[None]
         yield
     except GateError as refusal:
         try:
-            _take_down(output, settings, refusal)
+            _take_down(output, settings)
         except InputError as error:
             raise GateError(f"{refusal}\nToday's rules could not be applied to the served lists: {error}") from None
         raise
@@ -85,27 +86,48 @@ def remove_excluded(output: Output, settings: Settings, just_published: Entry, f
         for run, names in groupby(earlier, latest.__getitem__):
             tables = {name: earlier[name] for name in names}
             if any(map(bans.holds_excluded, tables.values())):
-                rows = {name: without_banned(frame, name, bans) for name, frame in tables.items()}
-                # A broken export of bans could empty the lists.
-                _publish_again(output, settings, run, rows, bans, force=force)
+                _publish_without_excluded(output, settings, run, tables, bans, force)
 
 
-def _take_down(output: Output, settings: Settings, refusal: GateError) -> None:
+def _publish_without_excluded(
+    output: Output, settings: Settings, run: Entry, tables: Mapping[str, DataFrame], bans: Bans, force: bool
+) -> None:
+    with _publishing_again(output, settings, run, bans) as (publication, record):
+        record.counts |= bans.rules.counts(EXCLUSIONS)
+        for name, frame in tables.items():
+            publication.add(name, without_banned(frame, name, bans))
+        if "recommendations" in tables:
+            # A broken export of bans could empty the lists.
+            original = read_record(output.table_writer, run)
+            gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
+
+
+def _take_down(output: Output, settings: Settings) -> None:
     storage, latest = output.storage, output.manifest().latest()
     if not (served := latest.get("recommendations")) or not any(getattr(settings.input, name) for name in BANS):
         return
     lists = {name: storage.read_table(run.folder(name)) for name, run in latest.items() if name in LIST_TABLES}
     with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
         bans = current_bans(frames, settings, lists.values())
-        last = read_record(output.table_writer, served)
-        if refusal.distrusts_items or gates.distrusts_items(bans.item_counts(), last, settings.gates):
+        if _distrusts_items(output, settings, bans):
             folders = {run.folder(ITEM_FACTS) for run in (served, latest.get(MODEL)) if run}
             stored = (storage.read_table(folder) for folder in sorted(folders) if storage.exists(folder))
             bans = current_bans(frames, settings, lists.values(), reduce(DataFrame.union, stored, bans.items.limit(0)))
         if changed := _changed(frames, lists, bans):
             log.warning("Taking what is forbidden by now out of the served %s.", ", ".join(changed))
-            _publish_again(output, settings, served, lists | changed, bans, force=None)
+            # No gate applies, and the next run is still held against the lists as they were.
+            with _publishing_again(output, settings, served, bans) as (publication, _):
+                for name, rows in (lists | changed).items():
+                    publication.add(name, rows)
             remove_old_refreshes(output)
+
+
+def _distrusts_items(output: Output, settings: Settings, bans: Bans) -> bool:
+    """Whether the gates would refuse the items table, be it against the served lists or the last night's."""
+    manifest, counts = output.manifest(), bans.item_counts()
+    runs = {each.latest().get("recommendations") for each in (manifest, manifest.without_refreshes())}
+    records = (read_record(output.table_writer, run) for run in runs)
+    return any(any(gates.check_sources(counts, last, last, settings.gates)) for last in records)
 
 
 def _changed(frames: Frames, lists: Mapping[str, DataFrame], bans: Bans) -> dict[str, DataFrame]:
@@ -117,17 +139,14 @@ def _changed(frames: Frames, lists: Mapping[str, DataFrame], bans: Bans) -> dict
     return {table: rows for table, rows in eligible.items() if sizes(rows) != sizes(lists[table])}
 
 
-def _publish_again(
-    output: Output, settings: Settings, run: Entry, tables: Mapping[str, DataFrame], bans: Bans, force: bool | None
-) -> None:
-    """With a `force` of None no gate applies, and the next run is still held against the lists as they were."""
+@contextmanager
+def _publishing_again(
+    output: Output, settings: Settings, run: Entry, bans: Bans
+) -> Iterator[tuple[Publication, RunRecord]]:
+    """For tables that take the place of this run's, under its date."""
     entry, record = new_run("exclude", settings, date.fromisoformat(run.run_date))
-    original = read_record(output.table_writer, run)
-    record.inherit(original, {} if force is None else bans.rules.counts(EXCLUSIONS))
+    record.inherit(read_record(output.table_writer, run), {})
     with publishing(output, entry, record) as publication:
-        for name, rows in tables.items():
-            publication.add(name, rows)
         if output.storage.exists(run.folder(ITEM_FACTS)):
             publication.store_item_facts(bans.without_excluded(output.storage.read_table(run.folder(ITEM_FACTS))))
-        if force is not None and "recommendations" in tables:
-            gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
+        yield publication, record

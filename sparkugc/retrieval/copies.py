@@ -18,10 +18,7 @@ def with_served_lists(
     audience: Audience, partition: Partition, active_days: float, catalogue: Catalogue, sources: list[str]
 ) -> Audience:
     """Adds the `served` rows of the users who have been idle for longer. Their sources are appended to `sources`."""
-    idle = np.append(partition["users"]["idle"], np.inf)
-    is_idle = np.append(
-        idle[np.minimum(audience.users["user"] - partition.first("user"), len(idle) - 1)] > active_days, False
-    )
+    is_idle = np.append(partition.idle_days(audience.users["user"]) > active_days, False)
     pieces = []
     for served in partition.received("served"):
         row = places_among(served["user_id"], audience.users["user_id"])

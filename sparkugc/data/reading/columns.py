@@ -113,6 +113,20 @@ def _text_id(text: Column, where: str, is_assumed_utf8: bool, missing: list[str]
     )
 
 
+def as_type(column: str, kind: T.DataType) -> Column:
+    """`column` is a fixed name. pandas writes 17.0 for 17 as soon as one id is missing."""
+    text = (
+        f"cast({column} AS string)"
+        if kind == T.StringType()
+        else rf"regexp_replace(cast({column} AS string), '[.]0+$', '')"
+    )
+    return F.expr(f"try_cast({text} AS {kind.simpleString()})").alias(column)
+
+
+def is_missing(text: Column) -> Column:
+    return F.trim(text).isin("", *MISSING_SYMBOLS, *MISSING_WORDS)
+
+
 def time_source(
     frame: DataFrame, named: str | bool | None, default: str, setting: str, ids: list[str]
 ) -> Column | None:

@@ -14,34 +14,25 @@ from sparkugc.config.schema import Feed, Impressions, Interactions, Items, Setti
 from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.columns import (
     FILE,
-    MISSING_SYMBOLS,
     MISSING_WORDS,
     UNTYPED,
+    as_type,
     epoch_micros,
     id_column,
+    is_missing,
     may_be_since,
     require_column,
     time_source,
 )
 from sparkugc.data.reading.content_columns import content_columns
-from sparkugc.data.reading.faults import MALFORMED, explained, refusing
-from sparkugc.data.reading.item_rules import audience_column, feed_columns, key_of, names_in
+from sparkugc.data.reading.faults import MALFORMED, explained
+from sparkugc.data.reading.item_rules import audience_column, feed_columns, names_in
 from sparkugc.data.reading.listing import Files
+from sparkugc.data.reading.rule_sources import BANS, EXCLUSIONS, RULE_COLUMNS, read_preferences, read_rules
 from sparkugc.data.reading.sources import files_of, open_source
 from sparkugc.engine.session import sql_settings
 from sparkugc.errors import InputError
 
-RULE_COLUMNS = {
-    "blocked_items": ["item_id"],
-    "blocked_creators": ["user_id", "creator_id"],
-    "excluded_users": ["user_id"],
-    "erased_users": ["user_id"],
-    "target_users": ["user_id"],
-    "memberships": ["user_id", "audience"],
-}
-# The sources that leave users out, and all that can forbid what a list holds.
-EXCLUSIONS = ("excluded_users", "erased_users")
-BANS = ("items", "blocked_items", "blocked_creators", "memberships", *EXCLUSIONS)
 IDS = ("user_id", "item_id")
 # What is read besides the ids: each column's setting, and its name without one.
 OTHER_COLUMNS: dict[str, dict[str, str | None]] = {
@@ -140,7 +131,7 @@ def read_inputs(
                 frames["items"], partial(_items, settings.input.items or Items(), settings.feeds)
             )
             events, items = _with_shared_id_types(events, items)
-        preferences = _preferences(frames["preferences"]) if "preferences" in frames else None
+        preferences = read_preferences(frames["preferences"]) if "preferences" in frames else None
         rules = read_rules(frames, events.schema["user_id"].dataType, events.schema["item_id"].dataType)
     columns = (each for name in ("interactions", "items") for frame in frames.get(name, ()) for each in frame.schema)
     is_untyped = any(column.metadata.get(UNTYPED) for column in columns)
@@ -161,25 +152,6 @@ def _check_sources_are_there(settings: Settings, names: Collection[str]) -> None
     for name, feed in settings.feeds.items():
         if feed.reads_items and "items" not in names:
             raise InputError(f"feeds.{name}: where and group_by need an items table. Set input.items.")
-
-
-def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: DataType) -> dict[str, DataFrame]:
-    """An id that does not fit the log's type becomes null, and `unfit_COLUMN` then has its text."""
-    rules = {}
-    for name in filter(frames.__contains__, RULE_COLUMNS):
-        setting, columns, pieces = f"input.{name}", RULE_COLUMNS[name], []
-        with explained(setting):
-            for frame in frames[name]:
-                ids = (id_column(frame, column, setting).cast("string").alias(column) for column in columns)
-                # A membership that cannot be read grants nothing.
-                is_droppable = name == "memberships" and MALFORMED in frame.columns
-                rows = frame.where(F.col(MALFORMED).isNull()) if is_droppable else _whole(frame, setting)
-                pieces.append(rows.select(*ids))
-        typed = {column: as_type(column, item if column == "item_id" else user) for column in columns}
-        typed |= {"audience": key_of(F.col("audience")).alias("audience")} if "audience" in typed else {}
-        unfit = (F.when(typed[column].isNull(), F.col(column)).alias(f"unfit_{column}") for column in columns)
-        rules[name] = reduce(DataFrame.union, pieces).dropna().select(*typed.values(), *unfit)
-    return rules
 
 
 def read_bans(
@@ -263,24 +235,6 @@ def _origin(frame: DataFrame) -> list[Column]:
     ]
 
 
-def _whole(frame: DataFrame, setting: str) -> DataFrame:
-    """For a table of which no row may be lost: a ban that is not read would be a leak."""
-    if MALFORMED not in frame.columns:
-        return frame
-    row, message = F.col(MALFORMED), f"{setting}: the row {{}} does not fit the file's format. Mend it."
-    return frame.where(refusing(F.lit(True), row.isNotNull(), message, row))
-
-
-def as_type(column: str, kind: DataType) -> Column:
-    """`column` is a fixed name. pandas writes 17.0 for 17 as soon as one id is missing."""
-    text = (
-        f"cast({column} AS string)"
-        if kind == StringType()
-        else rf"regexp_replace(cast({column} AS string), '[.]0+$', '')"
-    )
-    return F.expr(f"try_cast({text} AS {kind.simpleString()})").alias(column)
-
-
 def _impressions(names: Impressions, frames: list[DataFrame], since: int) -> DataFrame:
     read = partial(_events, Interactions(**names.model_dump()), since=since, setting="input.impressions")
     return _joined(frames, read)[0]
@@ -338,37 +292,7 @@ def _times(frame: DataFrame, source: Column | None, time_format: str | None, set
         return [F.lit(None).cast("long").alias("time"), F.lit(None).cast("string").alias("bad_time")]
     time = epoch_micros(frame, source, time_format, setting)
     text = source.cast("string")
-    return [time.alias("time"), F.when(time.isNull() & ~_is_missing(text), text).alias("bad_time")]
-
-
-def _is_missing(text: Column) -> Column:
-    return F.trim(text).isin("", *MISSING_SYMBOLS, *MISSING_WORDS)
-
-
-def _preferences(frames: list[DataFrame]) -> DataFrame:
-    setting = "input.preferences"
-    with explained(setting):
-        pieces = (
-            _whole(frame, setting).select(
-                id_column(frame, "user_id", setting).cast("string").alias("user_id"),
-                require_column(frame, "smoothing", setting).cast("string").alias("text"),
-            )
-            for frame in frames
-        )
-        chosen = reduce(DataFrame.union, pieces).where(F.col("user_id").isNotNull() & ~_is_missing(F.col("text")))
-        chosen = chosen.withColumn("smoothing", F.expr("try_cast(text AS double)"))
-        by_user = chosen.groupBy("user_id").agg(
-            F.min("smoothing").alias("smoothing"),
-            F.max("smoothing").alias("highest"),
-            F.max(F.expr("CASE WHEN smoothing BETWEEN 0 AND 1 THEN NULL ELSE text END")).alias("wrong"),
-        )
-        fault = by_user.where("wrong IS NOT NULL OR smoothing != highest").head()
-    if fault:
-        found = repr(fault.wrong) if fault.wrong else f"both {fault.smoothing} and {fault.highest}"
-        raise InputError(
-            f"{setting}: user {fault.user_id!r} has smoothing {found}. Give each user one number from 0 to 1."
-        )
-    return by_user.select("user_id", "smoothing")
+    return [time.alias("time"), F.when(time.isNull() & ~is_missing(text), text).alias("bad_time")]
 
 
 def _with_shared_id_types(events: DataFrame, items: DataFrame) -> tuple[DataFrame, DataFrame]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled
+from sparkugc.engine.heaps import EMPTY, LAST_INDEX
 from sparkugc.engine.sparse import Ragged, find, place_in_row, row_starts
 from sparkugc.retrieval.eligibility import is_eligible
 from sparkugc.retrieval.lists import Lists, offer, score_key
@@ -19,6 +20,7 @@ LEAST_SCALE = 2
 HALF_LIFE_DAYS = 30
 # Beside a user's activity count one more item, spread over their audiences, and one that is public.
 PRIOR_ITEMS = 2
+USERS_SORTED_AT_ONCE = 1024
 
 
 class Shares(NamedTuple):
@@ -66,14 +68,33 @@ def _offer_due(lists: Lists, rows: Array, shares: Shares, starts: Array, items: 
                 offer(lists, row, key, items[place], creators[place])
 
 
-@compiled
 def raise_to_shares(scores: Array, starts: Array, places: Array, shares: Shares) -> None:
     """A candidate that is below its due rank gets a score just above that of the one who is there."""
-    for row in range(len(starts) - 1):
+    members = np.flatnonzero(np.diff(shares.starts))
+    for rows in np.array_split(members, len(members) // USERS_SORTED_AT_ONCE + 1):
+        # numpy's sort is vectorised, and many times as fast as a compiled loop's.
+        keys = _candidate_keys(scores, starts, rows, int(np.diff(starts)[rows].max(initial=0)))
+        _raise(scores, starts, places, shares, rows, np.sort(keys, axis=1))
+
+
+@compiled
+def _candidate_keys(scores: Array, starts: Array, rows: Array, longest: int) -> Array:
+    keys = np.full((len(rows), longest), EMPTY)
+    for line, row in enumerate(rows):
+        for candidate in range(starts[row + 1] - starts[row]):
+            keys[line, candidate] = score_key(scores[starts[row] + candidate], candidate)
+    return keys
+
+
+@compiled
+def _raise(scores: Array, starts: Array, places: Array, shares: Shares, rows: Array, keys: Array) -> None:
+    """Each row of `keys` ends with its best candidate's."""
+    for line, row in enumerate(rows):
         first, own = shares.starts[row], scores[starts[row] : starts[row + 1]]
-        if first == shares.starts[row + 1]:
-            continue
-        order, taken = np.argsort(-own, kind="mergesort"), np.zeros(shares.starts[row + 1] - first)
+        order, taken = (
+            LAST_INDEX - (keys[line, ::-1][: len(own)] & LAST_INDEX),
+            np.zeros(shares.starts[row + 1] - first),
+        )
         ranked = own[order]
         for rank, candidate in enumerate(order):
             section = shares.section_of[places[starts[row] + candidate]]

@@ -8,7 +8,7 @@ import numpy as np
 
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Array, Arrays, joined, of_kind
-from sparkugc.engine.compiled import compiled_leaf, compiled_unordered, prefetch_row
+from sparkugc.engine.compiled import FLOATS_IN_A_CACHE_LINE, compiled_leaf, compiled_unordered, prefetch_row
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import find, look_up, place_in_row
 from sparkugc.models.blend.audience_shares import Shares
@@ -36,6 +36,10 @@ OUTSIDE_COLUMNS = ("outside_tokens", "outside_vector")
 WORKS, AGE, IDLE = ITEM_SIGNALS.index("creator_works"), ITEM_SIGNALS.index("age"), USER_SIGNALS.index("idle")
 FIRST_SCORE, FIRST_OF_ITEM, FIRST_OF_USER = len(SOURCES), len(PAIR_SIGNALS), len(PAIR_SIGNALS) + len(ITEM_SIGNALS)
 FIRST_OF_CONTENT = len(SIGNALS)
+FIGURES_OF_A_NODE = max(len(ITEM_SIGNALS) + 2, len(USER_SIGNALS) + 2, FLOATS_IN_A_CACHE_LINE)
+BIAS, NORM = FIGURES_OF_A_NODE - 2, FIGURES_OF_A_NODE - 1
+# A table of this many marks, by a creator's lowest bits, rules out most ties without a search.
+TIE_MARKS = 4096
 SOURCE_COLUMNS = (
     "creator",
     "vector",
@@ -78,12 +82,16 @@ class Nodes(NamedTuple):
 
     vector: Array
     embedding: Array
-    embedding_norm: Array
-    signals: Array
+    # The signals, and last the bias and the embedding's norm. In one row they cost one read of the memory.
+    figures: Array
 
     @classmethod
     def of(cls, columns: Arrays) -> "Nodes":
-        return cls(columns["vector"], columns["embedding"], norms(columns["embedding"]), columns["signals"])
+        signals = columns["signals"]
+        figures = np.zeros((len(signals), FIGURES_OF_A_NODE), np.float32)
+        figures[:, : signals.shape[1]] = signals
+        figures[:, BIAS], figures[:, NORM] = columns.get("bias", 0), norms(columns["embedding"])
+        return cls(columns["vector"], columns["embedding"], figures)
 
 
 @dataclass(frozen=True)
@@ -147,8 +155,8 @@ class Proposals:
     def signals(self) -> Iterator[tuple[slice, Array]]:
         """One row of signals for each of a stretch of the candidates. Each result is overwritten by the next."""
         starts, fans = self.candidates.starts, self.audience.rows["fans"]
-        users = Nodes.of(self.audience.users)
-        items = Nodes.of(self.pool)
+        users, items = Nodes.of(self.audience.users), Nodes.of(self.pool)
+        creators, marks = self.pool["creator"][self.candidates.places], np.full(TIE_MARKS, -1, np.int32)
         ties_back = Ties(fans.starts, fans.columns["fan"], fans.columns["items"])
         # Below its own length every source's ranks are alike, whatever top_n asks of it.
         ranks = -np.log1p(np.minimum(np.arange(NOT_PROPOSED + 1), np.array(self.sources.sizes())[:, None])).astype(
@@ -158,19 +166,7 @@ class Proposals:
         out = np.empty((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), width), np.float32)
         for first in range(0, len(self.audience), USERS_AT_ONCE):
             last = min(first + USERS_AT_ONCE, len(self.audience))
-            _describe(
-                out,
-                first,
-                last,
-                self.candidates,
-                users,
-                items,
-                self.pool["bias"],
-                self.pool["creator"],
-                self.follows,
-                ties_back,
-                ranks,
-            )
+            _describe(out, first, last, self.candidates, users, items, creators, self.follows, ties_back, marks, ranks)
             if self.interests:
                 self.interests.describe(out, width - len(MATCH_SIGNALS), first, last, starts, self.candidates.places)
             yield slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
@@ -183,13 +179,17 @@ def may_be_proposed(pool: Arrays) -> Array:
 @compiled_unordered
 def _describe(
     signals: Array, first: int, last: int, candidates: Candidates, users: Nodes, items: Nodes,
-    biases: Array, creators: Array, follows: Ties, fans: Ties, rank_signals: Array,
+    creators: Array, follows: Ties, fans: Ties, marks: Array, rank_signals: Array,
 ) -> None:  # fmt: skip
+    """`creators` has each candidate's."""
     for row in range(first, last):
+        for ties in (follows, fans):
+            for other in ties.others[ties.starts[row] : ties.starts[row + 1]]:
+                marks[other % TIE_MARKS] = row
         for entry in range(candidates.starts[row], candidates.starts[row + 1]):
             prefetch_row(items.vector, candidates.places, entry)
             prefetch_row(items.embedding, candidates.places, entry)
-            prefetch_row(items.signals, candidates.places, entry)
+            prefetch_row(items.figures, candidates.places, entry)
             place, out = candidates.places[entry], signals[entry - candidates.starts[first]]
             for source in range(len(rank_signals)):
                 out[source if source < FIRST_SCORE else source + FIRST_OF_CONTENT - FIRST_SCORE] = rank_signals[
@@ -197,26 +197,28 @@ def _describe(
                 ]
             factors = dot(users.vector, row, items.vector, place)
             product = dot(users.embedding, row, items.embedding, place)
-            cosine = product / (users.embedding_norm[row] * items.embedding_norm[place] + np.float32(1e-12))
-            tie, tie_back = _log_tie(follows, row, creators[place]), _log_tie(fans, row, creators[place])
+            cosine = product / (users.figures[row, NORM] * items.figures[place, NORM] + np.float32(1e-12))
+            tie = tie_back = np.float32(0)
+            if marks[creators[entry] % TIE_MARKS] == row:
+                tie, tie_back = _log_tie(follows, row, creators[entry]), _log_tie(fans, row, creators[entry])
             scores = (
-                np.float32(max(factors + biases[place] - candidates.best_factor_score[row], -10)),
+                np.float32(max(factors + items.figures[place, BIAS] - candidates.best_factor_score[row], -10)),
                 np.float32(factors),
                 np.log1p(candidates.naive_bayes[entry]) if candidates.naive_bayes[entry] else np.float32(0),
                 np.float32(product),
                 np.float32(cosine),
                 np.log(np.float32(1.02) - cosine),
                 tie,
-                np.exp(tie - items.signals[place, WORKS]) if tie else np.float32(0),
+                np.exp(tie - items.figures[place, WORKS]) if tie else np.float32(0),
                 tie_back,
-                np.float32(min(max(users.signals[row, IDLE] - items.signals[place, AGE], -1), 1)),
+                np.float32(min(max(users.figures[row, IDLE] - items.figures[place, AGE], -1), 1)),
             )
             for column in range(len(scores)):
                 out[FIRST_SCORE + column] = scores[column]
             for column in range(FIRST_OF_USER - FIRST_OF_ITEM):
-                out[FIRST_OF_ITEM + column] = items.signals[place, column]
-            for column in range(users.signals.shape[1]):
-                out[FIRST_OF_USER + column] = users.signals[row, column]
+                out[FIRST_OF_ITEM + column] = items.figures[place, column]
+            for column in range(FIRST_OF_CONTENT - FIRST_OF_USER):
+                out[FIRST_OF_USER + column] = users.figures[row, column]
 
 
 @compiled_leaf
