@@ -7,28 +7,31 @@ INSTALL := -m pip install --quiet --only-binary :all: --no-binary pyspark
 PYTEST_ON_4_1 := JAVA_HOME="$(CURDIR)/build/java-for-4.1" build/spark-4.1/bin/python -m pytest
 SPARK_4_1 := build/spark-4.1/installed build/java-for-4.1
 
-.PHONY: demo test test-spark-4.1 test-slow test-lake test-failures test-cluster test-installs test-system install benchmark java python
+.PHONY: demo test test-spark-4.1 test-slow test-manual test-lake test-failures test-cluster test-installs test-trino test-system install signatures benchmark java servers python
 .DELETE_ON_ERROR:
 
-demo: install
+demo: .venv/installed | java
 	$(BIN)/sparkugc demo
 
-test: .venv/with-test | java
+test: .venv/with-test | java servers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
 
-test-spark-4.1: .venv/with-test $(SPARK_4_1)
+test-spark-4.1: .venv/with-test $(SPARK_4_1) | servers
 	$(PYTEST_ON_4_1) --numprocesses 2 --dist loadfile $(ARGS)
 
 # The system tests start real components on loopback, and take too long for every change.
-test-system: test-slow test-lake test-failures test-cluster test-installs
+test-system: test-slow test-manual test-lake test-failures test-cluster test-installs test-trino
 
-test-slow: .venv/with-test | java
+test-slow: .venv/with-test | java servers
 	$(BIN)/pytest --numprocesses 2 -m slow $(ARGS)
 
-test-lake: .venv/with-test build/jars/4.3 build/jars/4.1 build/seaweedfs $(SPARK_4_1) | java
+test-manual: .venv/with-test | java
+	$(BIN)/pytest tests/system/test_examples.py $(ARGS)
+
+test-lake: .venv/with-test build/jars/4.3 build/jars/4.1 build/seaweedfs build/duckdb/installed $(SPARK_4_1) | java
 	$(BIN)/pytest tests/system/test_lake.py $(ARGS)
 	$(PYTEST_ON_4_1) tests/system/test_lake.py -k "iceberg or delta" $(ARGS)
 
@@ -42,13 +45,24 @@ test-cluster: .venv/with-test | java
 test-installs: .venv/with-test build/jars/4.1 $(SPARK_4_1) | java
 	$(BIN)/pytest tests/system/test_installs.py $(ARGS)
 
+test-trino: .venv/with-test build/jars/4.3 build/trino | java
+	$(BIN)/pytest tests/system/test_trino.py $(ARGS)
+
 install: .venv/installed | java
+	$(BIN)/sparkugc compile
+
+signatures: .venv/with-test | java servers
+	-$(BIN)/pytest --numprocesses 2 --dist loadfile -m "not slow"
+	$(BIN)/python -m sparkugc.engine.signatures
 
 benchmark: .venv/installed build/implicit/installed | java
 	$(BIN)/python -m benchmarks $(ARGS)
 
 java:
 	@sh deploy/ensure-java.sh
+
+servers:
+	@sh tests/install-servers.sh
 
 python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 15))' \
@@ -83,12 +97,21 @@ build/java-for-4.1:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/build/openjdk" --override-channels --channel conda-forge openjdk=21 \
 		&& ln -sfn openjdk/lib/jvm $@
 
-build/jars/%: tests/system/pom.xml
+build/jars/%: deploy/pom.xml
 	rm -rf $@
 	mvn --batch-mode --quiet --file $< --activate-profiles spark-$* -DoutputDirectory="$(CURDIR)/$@" package
 
 build/seaweedfs:
 	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge seaweedfs
+
+build/trino:
+	micromamba create --yes --quiet --prefix "$(CURDIR)/$@" --override-channels --channel conda-forge trino-server
+
+# DuckDB would download its Delta extension. This is the last release of which pip has a copy, signed by DuckDB.
+build/duckdb/installed:
+	$(IMPLICIT_PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/python $(INSTALL) duckdb==1.5.5 duckdb-extension-delta==1.5.5
+	@touch $@
 
 build/implicit/installed: constraints.txt
 	@$(IMPLICIT_PYTHON) -c '' \

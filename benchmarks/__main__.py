@@ -21,6 +21,7 @@ WORK = {
     "content": "a timed site's nights with and without content",
     "rules": "a timed site's warm night with and without audiences, impressions and feeds",
     "erasure": "erasing 100 users from seven nights, against one cold night",
+    "serving": "the export against one COPY and one pipelined Redis client, and `show`",
     "stages": "top N, sim(u) and co-occurrence, warm, against implicit and plain Spark joins",
     "training": "the time to reach implicit's list quality, without Spark",
     "partitions": "quality, a task's rows and a round's bytes at 1 and 32 partitions, without Spark",

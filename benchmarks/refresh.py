@@ -15,12 +15,14 @@ def main(site, options):
     shutil.rmtree(output, ignore_errors=True)
     print(f"the night: {measure(sparkugc(site, 'run', conf, '--date', day)).seconds:.1f} s")
     times = []
-    for settings in ({}, {"refresh.active_days": 1}):
+    # The third deletes the first one's files, and so grades its lists.
+    for hour, settings in {12: {}, 13: {"refresh.active_days": 1}, 14: {}}.items():
         found = measure(
-            sparkugc(site, "refresh", conf, "--at", f"{day}T12:00", **settings, **event_log(events)), events
+            sparkugc(site, "refresh", conf, "--at", f"{day}T{hour}:00", **settings, **event_log(events)), events
         )
         run = pd.read_parquet(output / "runs").sort_values("started_at").iloc[-1]
-        print(f"a refresh {settings or ''} of {run.lists:,} lists, after {run.events:,} events: {found.seconds:.1f} s")
+        work = f"a refresh {settings or ''} of {run.lists:,} lists, after {run.events:,} events"
+        print(f"at {hour}:00, {work}: {found.seconds:.1f} s")
         found.print_stages()
         times.append(found.seconds)
     for peer in options.peers:

@@ -1,4 +1,4 @@
-"""The experiments of docs/performance.md, through the commands `tune` and `evaluate`.
+"""The experiments of docs/experiments.md, through the commands `tune` and `evaluate`.
 
 python -m benchmarks.sources EXPERIMENT DATA OUTPUT
 

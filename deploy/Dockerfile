@@ -2,6 +2,11 @@
 FROM apache/spark:4.3.0-scala2.13-java21-ubuntu AS spark
 FROM eclipse-temurin:25-jre AS java
 
+# The connectors for S3 and Delta. Fetched for each run, they would fill the Spark Operator's volume.
+FROM maven:3.10-eclipse-temurin-25 AS connectors
+COPY deploy/pom.xml /deploy/
+RUN mvn --batch-mode --quiet --file /deploy/pom.xml --activate-profiles spark-4.3 -DoutputDirectory=/connectors package
+
 # Spark's own image has too old a Python, so only its jars and scripts are taken. They are the same for any Java.
 FROM python:3.15-slim-trixie
 
@@ -16,6 +21,7 @@ RUN apt-get update \
 COPY --from=java /opt/java/openjdk /opt/java
 COPY --from=spark --chown=0:0 /opt/spark/bin /opt/spark/bin
 COPY --from=spark --chown=0:0 /opt/spark/jars /opt/spark/jars
+COPY --from=connectors /connectors /opt/spark/jars
 COPY --from=spark --chown=0:0 /opt/spark/python /opt/spark/python
 COPY --from=spark --chown=0:0 /opt/spark/RELEASE /opt/spark/
 COPY --from=spark --chown=0:0 /opt/entrypoint.sh /opt/decom.sh /opt/
@@ -25,10 +31,11 @@ ARG PIP_EXTRA_INDEX_URL
 COPY . /opt/sparkugc
 # pip's PySpark, which comes only as source, would be a second copy of /opt/spark.
 RUN pip install --no-cache-dir --only-binary :all: --no-binary pyspark \
-    --constraint /opt/sparkugc/constraints.txt /opt/sparkugc \
-    && pip uninstall --yes pyspark
+    --constraint /opt/sparkugc/constraints.txt "/opt/sparkugc[postgres,redis]" \
+    && pip uninstall --yes pyspark \
+    && sparkugc compile --portable
 
-# Neither the package nor HOME is writable. Without a cache, each Python worker would compile numba's loops again.
+# Neither the package nor HOME is writable. This is for any loop that the image lacks.
 ENV NUMBA_CACHE_DIR=/tmp/numba \
     MPLCONFIGDIR=/tmp/matplotlib \
     JAVA_HOME=/opt/java \

@@ -65,6 +65,7 @@ rm -rf "$work/source"
 mkdir "$work/source"
 cp -R "$root/pyproject.toml" "$root/README.md" "$root/sparkugc" "$work/source"
 install --no-deps --force-reinstall "$work/source"
+"$work/environment/bin/python" -m sparkugc compile --portable
 
 # Headers and static libraries are only for compiling C.
 "$work/tools/bin/conda-pack" --quiet --force --prefix "$work/environment" --output "$1" \

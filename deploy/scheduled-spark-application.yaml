@@ -1,5 +1,5 @@
 # The nightly job and the hourly refresh for the Kubeflow Spark Operator.
-# docs/operations.md creates the ConfigMap and the Secret.
+# docs/deployment.md creates the ConfigMap and the Secret.
 apiVersion: sparkoperator.k8s.io/v1beta2
 kind: ScheduledSparkApplication
 metadata:
@@ -22,12 +22,6 @@ spec:
     # The operator would retry wrong input and refused runs as well.
     restartPolicy:
       type: Never
-    deps:
-      # For s3a:// paths. The version is that of Spark's own Hadoop jars.
-      packages: ["org.apache.hadoop:hadoop-aws:3.5.0"]
-    sparkConf:
-      # The default is in HOME, which is not writable.
-      spark.jars.ivy: /tmp/ivy
     driver:
       serviceAccount: spark-operator-spark
       cores: 2
@@ -78,12 +72,6 @@ spec:
     # The operator would retry wrong input and refused runs as well.
     restartPolicy:
       type: Never
-    deps:
-      # For s3a:// paths. The version is that of Spark's own Hadoop jars.
-      packages: ["org.apache.hadoop:hadoop-aws:3.5.0"]
-    sparkConf:
-      # The default is in HOME, which is not writable.
-      spark.jars.ivy: /tmp/ivy
     driver:
       serviceAccount: spark-operator-spark
       cores: 2

@@ -9,8 +9,11 @@ from sparkugc.errors import InputError, SparkugcError
 if TYPE_CHECKING:
     from sparkugc.pipeline.api import Community
     from sparkugc.pipeline.erase import erase
+    from sparkugc.pipeline.export import export
+    from sparkugc.pipeline.report import report
+    from sparkugc.pipeline.show import show
 
-__all__ = ["Community", "InputError", "SparkugcError", "erase"]
+__all__ = ["Community", "InputError", "SparkugcError", "erase", "export", "report", "show"]
 
 # It is about pandas UDFs and the pandas API on Spark. Tasks here exchange Arrow batches, which work with any pandas.
 warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", FutureWarning)
@@ -18,6 +21,6 @@ warnings.filterwarnings("ignore", "PySpark does not yet fully support pandas", F
 
 def __getattr__(name: str) -> Any:
     # Imported late, so that the numeric code works on a machine without Spark.
-    if module := {"Community": "api", "erase": "erase"}.get(name):
-        return getattr(import_module(f"sparkugc.pipeline.{module}"), name)
+    if name in __all__:
+        return getattr(import_module(f"sparkugc.pipeline.{'api' if name == 'Community' else name}"), name)
     raise AttributeError(name)

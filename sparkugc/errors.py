@@ -14,6 +14,10 @@ class InputError(SparkugcError):
     exit_status = 2
 
 
+class SpellingError(InputError):
+    """A rule names an id that looks like another spelling of a known one."""
+
+
 class TrainingError(SparkugcError):
     """Training gave no usable model."""
 
@@ -26,6 +30,10 @@ class GateError(SparkugcError):
 
 class OutputBusyError(SparkugcError):
     """Another run holds the output."""
+
+
+class ExportError(SparkugcError):
+    """A server did not take the lists."""
 
 
 class UnavailableError(SparkugcError):

@@ -16,7 +16,11 @@ def command(name, conf, *rest, date="2024-01-01", **settings):
             name,
             str(conf),
             *rest,
-            *(["--date", date] if name not in ("backfill", "rollback", "refresh", "erase") else []),
+            *(
+                ["--date", date]
+                if name not in ("backfill", "rollback", "refresh", "erase", "export", "report", "show")
+                else []
+            ),
             *overrides,
         ]
     )

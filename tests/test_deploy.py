@@ -23,7 +23,7 @@ def found(pattern, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["deploy/airflow_dag.py", "deploy/scheduled-spark-application.yaml", "docs/operations.md"]
+    "name", ["deploy/airflow_dag.py", "deploy/scheduled-spark-application.yaml", "docs/deployment.md"]
 )
 def test_the_jobs_that_are_named_exist(name):
     jobs = found(r"jobs/\w+\.py", name)
@@ -50,14 +50,16 @@ def test_the_image_and_the_makefile_have_the_tested_python_and_java():
 
 @pytest.mark.parametrize("line", ["4.1", "4.3"])
 def test_the_packages_that_messages_name_are_the_tested_ones(line):
-    profile = ElementTree.parse(ROOT / "tests/system/pom.xml").find(f".//{{*}}profile[{{*}}id='spark-{line}']")
-    tested = {":".join(part.text for part in each) for each in profile.iterfind(".//{*}dependency")}
-    (s3,) = tested - (named := {builds[line] for builds in PACKAGES.values() if line in builds})
+    profile = ElementTree.parse(ROOT / "deploy/pom.xml").find(f".//{{*}}profile[{{*}}id='spark-{line}']")
+    tested = {":".join(part.text for part in each[:3]) for each in profile.iterfind(".//{*}dependency")}
+    s3, committer = sorted(tested - (named := {builds[line] for builds in PACKAGES.values() if line in builds}))
     assert named < tested
     if line == spark_line():
         assert (Path(pyspark.__file__).parent / f"jars/hadoop-client-api-{s3.split(':')[2]}.jar").exists()
+        assert committer.endswith(pyspark.__version__)
     if line == DEFAULT_SPARK:
-        assert found(r"org.apache.hadoop:[\w.:-]+", "deploy/scheduled-spark-application.yaml") == {s3}
+        assert found(r"profiles spark-(\S+)", "deploy/Dockerfile") == {line}
+        assert not found("packages:", "deploy/scheduled-spark-application.yaml")
 
 
 def test_the_dag_keeps_what_the_job_writes_to_a_relative_path(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from sparkugc.config.schema import USUAL_VARIANTS
 from sparkugc.data.dataset import _by_user
 from sparkugc.evaluation import experiments
 from sparkugc.evaluation.metrics import Meter
-from sparkugc.evaluation.variants import Variant, fit_and_score, model_variants
+from sparkugc.evaluation.variants import Variant, auc_share, fit_and_score, model_variants
 from sparkugc.models.registry import recommender_for
 from sparkugc.models.tables import by_id
 
@@ -118,7 +118,7 @@ def test_every_metric_in_every_slice_equals_its_definition(spark, name):
     settings = {"model": {"name": name, "dimensions": 8}, "train": {"epochs": 3}, "evaluate": {"test_share": 0.3}}
     with Community(*log.frames(spark), settings=settings) as community, community.protocol.test_split(0) as split:
         training, _, truth = parts_of(split)
-        ranks, _ = fit_and_score(split, Variant(name, community.settings), 40, split.dataset.frames)
+        ranks, _ = fit_and_score(split, Variant(name, community.settings), 40, 1, split.dataset.frames)
         meter, ranks = Meter(split.dataset, cutoffs), ranks.withColumn("variant", F.lit(0))
         found = {(m.slice, m.metric): m.value for m in meter.accuracy(ranks) + meter.exposure(ranks)}
         site = Site(Log(pd.DataFrame(sorted(training), columns=["user_id", "item_id"]), log.items))
@@ -240,3 +240,17 @@ def test_the_exhibits_of_the_log_equal_their_definitions(spark):
         sets = [[history for history in site.history.values() if history & items[user]] for user in site.users]
         bars = Counter(min(len(first & second), 10) for members in sets for first, second in combinations(members, 2))
         assert shared[name] == [bars[bar] for bar in range(11)]
+
+
+def test_auc_against_a_sample_of_the_items_is_close_to_the_exact_one(spark, monkeypatch):
+    monkeypatch.setattr("sparkugc.evaluation.variants.MOST_EXACT_SCORES", 0)
+    monkeypatch.setattr("sparkugc.evaluation.variants.FEWEST_AUC_ITEMS", 200)
+    settings = {"model": {"name": "naive_bayes"}}
+    with Community(*planted().log().frames(spark), settings=settings) as site, site.protocol.test_split(0) as split:
+        variant, shares = Variant("", site.settings), [auc_share(split, metric) for metric in ("auc", "ndcg@10")]
+        exact, estimated = (
+            fit_and_score(split, variant, 5, share, split.dataset.frames)[0].toPandas() for share in shares
+        )
+    assert shares == [1, 200 / 480]
+    assert exact.drop(columns="auc").equals(estimated.drop(columns="auc"))
+    assert 0 < abs(exact.auc.mean() - estimated.auc.mean()) < 0.02

@@ -1,5 +1,7 @@
 """Audiences, impressions and feeds: small groups, bad input, and what a refresh, a refusal and a rollback do."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -175,3 +177,35 @@ def test_audiences_in_csv_are_public_only_where_that_is_beyond_doubt(spark, tmp_
     inputs = read_inputs(spark, parse_settings({"input": sources}), {"interactions": events})
     assert [row.audiences for row in inputs.items.select("audiences").collect()] == list(cases.values())
     assert [row.user_id for row in inputs.rules["memberships"].collect()] == ["1"]
+
+
+@pytest.mark.slow
+def test_the_owners_page_names_no_private_post(site, tmp_path, monkeypatch):
+    conf, out, _, private = site
+    monkeypatch.setattr("sparkugc.pipeline.report._sampled_users", lambda *_: ["2"])
+    monkeypatch.setattr("sparkugc.evaluation.site_report.SAMPLE_LENGTH", 30)
+    assert command("report", conf, **members(tmp_path)) == 0
+    page, own = (out / "reports/site.html").read_text(), latest(out, "recommendations").query("user_id == 2").item_id
+    assert list(map(int, re.findall(r"<li>(\d+)", page))) == list(own[~own.isin(private)])
+    assert page.count("a private post") == own.isin(private).sum() > 0
+
+
+@pytest.mark.slow
+def test_memberships_that_name_nobody_any_more_end_though_a_gate_refuses_and_force_accepts_them(site, tmp_path):
+    conf, out, _, private = site
+    strangers = members(tmp_path) | source(tmp_path, "memberships", user_id=[998, 999], audience=[CLUB] * 2)
+    assert command("refresh", conf, "--at", f"{DAY}T10:00", **strangers) == 3
+    assert not readers(out, private)
+    assert command("refresh", conf, "--at", f"{DAY}T11:00", "--force", **strangers) == 0
+    assert command("refresh", conf, "--at", f"{DAY}T12:00", **strangers) == 0
+
+
+@pytest.mark.slow
+def test_a_refresh_of_an_earlier_date_takes_a_post_out_of_the_current_lists(site, tmp_path):
+    conf, out, _, _ = site
+    assert command("run", conf, **members(tmp_path)) == 0
+    blocked = latest(out, "fallback").item_id[0]
+    settings = members(tmp_path) | source(tmp_path, "blocked_items", item_id=[blocked])
+    assert command("refresh", conf, "--at", NOON.isoformat(), **settings) == 0
+    assert current(out)["run_date"] == "2024-01-01"
+    assert blocked not in latest(out, "recommendations").item_id.values

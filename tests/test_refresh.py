@@ -362,3 +362,24 @@ def test_all_day_is_what_the_refreshes_would_have_served(spark, site):
             )
     assert (found.test_pairs == len(firsts)).all()
     assert found.value["blend, every 12 h", "ndcg@10"] > found.value["blend, nightly", "ndcg@10"]
+
+
+@pytest.mark.slow
+def test_a_rollback_to_a_refresh_brings_back_the_model_that_it_ranked_with(site):
+    conf, out, _ = site
+    assert refresh(conf) == 0
+    first, lists = current(out)["run_id"], served(out)
+    assert command("run", conf, date=DAY, seed=1) == command("rollback", conf, "--to", first) == refresh(conf) == 0
+    pd.testing.assert_frame_equal(served(out), lists, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_a_ban_of_bob_beside_a_user_with_a_capital_stops_no_refresh(spark, tmp_path):
+    log = forum(users=30, days=4, posts_a_day=6, events_a_day=60)
+    names = {number: f"user{number}" for number in range(30)} | {1: "bob", 2: "Bob"}
+    log.events["user_id"], log.items["creator_id"] = log.events.user_id.map(names), log.items.creator_id.map(names)
+    log.events = log.events[(log.events.user_id != "bob") | (log.events.timestamp < "2023-12-29")]
+    log.items["creator_id"] = log.items.creator_id.replace("bob", "user3")
+    conf, ban = by_day(log, tmp_path, "[model]\nname = 'trending'"), rule(tmp_path, "excluded_users", user_id=["bob"])
+    assert command("run", conf, date=DAY, **ban) == refresh(conf, **ban) == 0
+    assert {"bob", "Bob"} & set(served(tmp_path / "out").user_id) == {"Bob"}

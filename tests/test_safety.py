@@ -1,6 +1,8 @@
 """What must never cost a site its history, its lists or its users' privacy."""
 
 import errno
+import json
+import os
 import shutil
 import subprocess
 import sys
@@ -15,6 +17,7 @@ from logs import forum
 from pyspark.errors import AnalysisException
 
 import sparkugc
+from sparkugc.engine.signatures import as_type, describe, loops, recorded
 from sparkugc.cli import start
 from sparkugc.data.reading import sources
 from sparkugc.data.reading.faults import explained
@@ -181,3 +184,24 @@ def test_a_changed_loop_runs_also_where_another_file_calls_it(tmp_path):
         call = [sys.executable, "-c", "from sparkugc.outer import outer; print(outer())"]
         assert subprocess.check_output(call, cwd=tmp_path, text=True).strip() == str(value)
     assert list(package.rglob("outer.*.nbc"))
+
+
+def test_a_loop_that_was_compiled_for_other_machines_is_loaded_from_the_package(tmp_path):
+    package = tmp_path / "sparkugc"
+    shutil.copytree(Path(sparkugc.__file__).parent, package, ignore=lambda *_: ["__pycache__"])
+    name = "sparkugc.engine.sparse:place_in_row"
+    (package / "engine/signatures.json").write_text(json.dumps({name: recorded()[name][:1]}))
+    subprocess.run([sys.executable, "-m", "sparkugc", "compile", "--portable"], cwd=tmp_path, check=True)
+    program = f"""from sparkugc.engine.signatures import *
+compile_loop(*recorded().popitem())
+print(resolve_name({name!r}).stats.cache_hits.total())"""
+    elsewhere = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, env=elsewhere).strip() == b"1"
+
+
+def test_the_recorded_signatures_are_those_of_todays_loops():
+    arguments = {name: loop.py_func.__code__.co_argcount for name, loop in loops()}
+    assert len(recorded()) > 0.9 * len(arguments)
+    for name, signatures in recorded().items():
+        assert {len(signature) for signature in signatures} == {arguments.get(name)}, "Run `make signatures`."
+        assert [[describe(as_type(each)) for each in signature] for signature in signatures] == signatures

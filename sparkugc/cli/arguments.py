@@ -15,6 +15,9 @@ JOBS = {
     "check": "validate the settings, the input and the executors, and estimate the cost",
     "evaluate": "compare models offline, and write a report",
     "tune": "search for better settings, and write them as TOML",
+    "report": "write one page for the site's owner: are the lists used, and are the runs healthy?",
+    "show": "print a user's current list, or an item's similar items",
+    "export": "copy the current lists to Postgres or Redis",
     "sql": "query the published tables",
 }
 STAGES = ("run", "features", "train", "recommend")
@@ -32,7 +35,7 @@ def build_parser() -> ArgumentParser:
         if name in GATED:
             redo = ", and run finished dates again" if name == "backfill" else ""
             command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
-        if name not in ("refresh", "backfill", "rollback", "erase"):
+        if name not in ("refresh", "backfill", "rollback", "erase", "report", "show", "export"):
             command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
     commands.choices["refresh"].add_argument(
@@ -46,10 +49,16 @@ def build_parser() -> ArgumentParser:
     backfill.add_argument("--dry-run", action="store_true", help="only print what would be run")
     commands.choices["rollback"].add_argument("--to", metavar="RUN_ID", required=True)
     commands.choices["erase"].add_argument("--dry-run", action="store_true", help="only count what would be removed")
+    subject = commands.choices["show"].add_mutually_exclusive_group(required=True)
+    subject.add_argument("--user", metavar="ID")
+    subject.add_argument("--item", metavar="ID")
     sql = commands.choices["sql"]
     sql.add_argument("query", metavar="QUERY")
-    sql.add_argument("--format", choices=["table", "csv"], default="table")
+    sql.add_argument("--format", choices=["table", "csv", "jsonl"], default="table")
     demo = commands.add_parser("demo", help="run the job on a generated community")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="sparkugc-demo")
     demo.set_defaults(module="demo")
+    compiling = commands.add_parser("compile", help="compile the numeric loops, so that the first run need not")
+    compiling.add_argument("--portable", action="store_true", help="for other machines than this one, as in an image")
+    compiling.set_defaults(module="compile")
     return parser

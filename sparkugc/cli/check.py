@@ -1,4 +1,4 @@
-"""`check`: would tonight's run work, and what would it cost? It writes nothing."""
+"""`check`: would tonight's run work, and what would it cost? It leaves nothing behind."""
 
 from argparse import Namespace
 
@@ -9,6 +9,7 @@ from sparkugc.output.output import check_writable, existing_output
 from sparkugc.output.runs import RunRecord, read_record
 from sparkugc.pipeline.cost import estimate_seconds, scaled_seconds
 from sparkugc.pipeline.executors import check_device, executors_environment
+from sparkugc.pipeline.export import check_servers
 from sparkugc.pipeline.night import read_community
 
 
@@ -16,6 +17,7 @@ def main(options: Namespace, settings: Settings) -> None:
     night = start_night(options, settings)
     spark = night.spark
     check_writable(spark, settings)
+    check_servers(settings)
     print("Executors:", ", ".join(f"{name} {found}" for name, found in executors_environment(spark).items()))
     check_device(spark, settings)
     output = existing_output(spark, settings)

@@ -1,4 +1,4 @@
-"""A small generated community, a night and a refresh on it, and some queries."""
+"""A small generated community, some nights and a refresh on it, some queries, and the report."""
 
 import shlex
 import sys
@@ -11,17 +11,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 
+from sparkugc.cli.session import FOR_TRAINING, start_session
 from sparkugc.config.loading import load_settings
 from sparkugc.config.schema import Settings
 from sparkugc.data.reading.listing import escape_pattern
-from sparkugc.engine.session import start_spark
 from sparkugc.errors import InputError
 from sparkugc.output.output import open_output
 from sparkugc.output.query import print_query
-from sparkugc.pipeline import night as pipeline
+from sparkugc.pipeline.backfill import backfill
+from sparkugc.pipeline.night import Night
 from sparkugc.pipeline.refresh import Refresh, refresh
+from sparkugc.pipeline.report import report
 
 USERS, ITEMS, EVENTS, DAYS = 400, 1600, 16_000, 60
+# Each night grades the lists of the one before.
+NIGHTS = 4
 # What each topic's posts are about, and the forms of their titles.
 SUBJECTS = {
     "baking": ("sourdough bread", "a rye bread starter", "bread in a cold oven", "puff pastry", "shortcrust pastry"),
@@ -34,6 +38,8 @@ SUBJECTS = {
     "trains": ("night trains", "a rail pass", "narrow gauge trains", "steam engines", "alpine rail routes"),
 }
 TOPICS = tuple(SUBJECTS)
+# For the manual's example of a private forum.
+CLUB, CLUB_TOPIC = "jazz-club", TOPICS.index("jazz")
 FORMS = (
     "Any advice on {}?",
     "My first try at {}",
@@ -49,7 +55,7 @@ WHERE user_id = '{}' ORDER BY rank LIMIT 5"""
 QUERIES = {
     "The list of a user who reads about chess:": LIST_OF.format("chess-fan-2"),
     "And that of one who reads about baking:": LIST_OF.format("baking-fan-8"),
-    "The night, and the refresh that has brought in the posts since:": (
+    "The nights, and the refresh that has brought in the posts since:": (
         "SELECT command, status, events_before, users, items, events FROM runs ORDER BY started_at"
     ),
 }
@@ -74,15 +80,17 @@ def main(options: Namespace, settings: Settings) -> None:
         pq.write_table(table, folder / f"{name}.parquet")
 
     settings = load_settings(conf)
-    spark = start_spark(settings.spark)
+    spark = start_session(settings, FOR_TRAINING)
     # So that the refresh has some hours to catch up on, even just after midnight.
-    pipeline.run(pipeline.Night(spark, settings, (now - timedelta(hours=6)).date(), force=True))
+    last = (now - timedelta(hours=6)).date()
+    backfill(Night(spark, settings, last, force=True), last - timedelta(days=NIGHTS - 1), dry_run=False)
     refresh(Refresh(spark, settings, now, force=True))
     output = open_output(spark, settings)
     spark.read.parquet(escape_pattern(str(folder / places["items"]))).createOrReplaceTempView("items")
     for title, query in QUERIES.items():
         print(f"\n{title}\n\n{query}\n")
         print_query(output, query, "table", sys.stdout)
+    print(f"\nHow well the lists did: {report(settings, spark=spark)}")
     print(f'\nAsk your own: sparkugc sql {shlex.quote(str(conf))} "SELECT * FROM latest_fallback LIMIT 5"')
 
 
@@ -106,9 +114,12 @@ def generate_community(now: datetime) -> dict[str, pa.Table]:
     item_ids = np.array([f"{TOPICS[about]}-post-{number}" for number, about in enumerate(topic)])
     times = end - np.ceil(age[item] * rng.random(EVENTS) ** 0.25).astype(np.int64)
     titles = [rng.choice(FORMS).format(rng.choice(SUBJECTS[TOPICS[about]])) for about in topic]
+    members = user_ids[reads == CLUB_TOPIC]
     return {
         "interactions": pa.table({"user_id": user_ids[user], "item_id": item_ids[item], "timestamp": times}),
         "items": pa.table(
             {"item_id": item_ids, "creator_id": user_ids[creator], "created_at": end - age, "title": titles}
+            | {"forum": np.array(TOPICS)[topic], "visible_to": pa.array([CLUB] * ITEMS, mask=topic != CLUB_TOPIC)}
         ),
+        "memberships": pa.table({"user_id": members, "audience": [CLUB] * len(members)}),
     }

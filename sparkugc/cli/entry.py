@@ -27,8 +27,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
     try:
-        is_demo = options.command == "demo"
-        settings = Settings(output=Output(path=options.folder)) if is_demo else load_settings(options.conf, options.set)
+        if "conf" in options:
+            settings = load_settings(options.conf, options.set)
+        else:
+            settings = Settings(output=Output(path=getattr(options, "folder", None)))
         with _outages_explained(settings):
             # Only this command's module is loaded: Spark takes a second, and the libraries of `evaluate` several.
             import_module(f"sparkugc.cli.{options.module}").main(options, settings)

@@ -2,7 +2,8 @@
 
 from argparse import Namespace
 
-from sparkugc.cli.start import FOR_RANKING, checked_date, start_session
+from sparkugc.cli.session import FOR_RANKING, start_session
+from sparkugc.cli.start import checked_date
 from sparkugc.config.loading import local_date, run_time
 from sparkugc.config.schema import Settings
 from sparkugc.pipeline.refresh import Refresh, refresh

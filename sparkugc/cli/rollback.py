@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from sparkugc.cli.start import start_session
+from sparkugc.cli.session import start_session
 from sparkugc.config.schema import Settings
 from sparkugc.pipeline.rollback import rollback
 

@@ -1,4 +1,4 @@
-"""How large settings may be, checked before anything parses, copies or prints them. docs/start.md lists the limits."""
+"""How large settings may be, checked before anything parses, copies or prints them. docs/input.md lists the limits."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -38,8 +38,9 @@ def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
             raise InputError(f"input.{name} names no data. Set its path, table or query.")
     if not (settings.output.path or settings.output.database):
         raise InputError("output.path is not set. Name the folder that the tables go to, or an output.database.")
-    for name, place in (*((f"input.{name}", source) for name, source in settings.input), ("output", settings.output)):
-        if place and PASSWORD_IN_URL.search(place.path or ""):
+    paths = {name: source.path for name, source in settings.sources.items()} | {"output": settings.output.path}
+    for name, place in paths.items():
+        if PASSWORD_IN_URL.search(place or ""):
             raise InputError(
                 f"{name}.path holds a password, which Spark would write to its logs. "
                 "Give it as a property under [spark], such as hadoop.fs.s3a.secret.key."
@@ -47,7 +48,9 @@ def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
     return settings
 
 
-def parse_settings(given: Mapping[str, Any]) -> Settings:
+def parse_settings(given: Mapping[str, Any] | Settings) -> Settings:
+    if isinstance(given, Settings):
+        return given
     if not isinstance(given, Mapping):
         raise InputError(f"settings should be a mapping, not a {type(given).__name__}.")
     check_size(given)

@@ -1,8 +1,9 @@
 """Every setting, declared once. docs/settings.md describes them."""
 
+import re
 from collections.abc import Iterator, Mapping
 from math import prod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
@@ -15,7 +16,8 @@ MAX_DIMENSIONS = 1024
 MAX_EMBEDDING = 4096
 MAX_ID_BYTES = 2048
 MAX_NAME, MAX_PATH, MAX_OPTIONS = 1000, 10_000, 100
-MAX_VARIANTS = 100
+MAX_VARIANTS, MAX_BASELINES = 100, 20
+MAX_POSTGRES_NAME = 63
 MAX_AUDIENCES, MAX_FEEDS, MAX_GROUPS = 16, 20, 100
 MAX_GRID_VALUES = 100
 # Optuna lists every combination before the first trial.
@@ -46,14 +48,15 @@ ONE_OR_SEVERAL = BeforeValidator(lambda given: [given] if isinstance(given, str 
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False, serialize_by_alias=True)
 
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, given: Any) -> Any:
+        known = [field.alias or name for name, field in cls.model_fields.items()]
         for key in given if isinstance(given, Mapping) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {excerpt(key)!r}. {suggestion(key, cls.model_fields)}")
+            if key not in known:
+                raise ValueError(f"unknown key {excerpt(key)!r}. {suggestion(key, known)}")
         return given
 
 
@@ -147,6 +150,54 @@ class Content(Section):
 
 class Refresh(Section):
     active_days: Days | None = None
+
+
+class Experiment(Section):
+    control: float = Field(default=0, ge=0, lt=1)
+
+
+class Server(Section):
+    """Where the lists are exported to."""
+
+    url: Place
+    schemes: ClassVar[tuple[str, ...]]
+    password_variable: ClassVar[str]
+
+    @field_validator("url")
+    @classmethod
+    def _is_plain_url(cls, url: str) -> str:
+        if re.search(r"://[^/@]*:[^@]*@|[?&\s]\w*password\s*=", url):
+            raise ValueError(f"holds a password, which would reach the logs. Give it in {cls.password_variable}.")
+        if url.partition("://")[0] not in cls.schemes:
+            raise ValueError(f"should begin with {cls.schemes[0]}://.")
+        return url
+
+
+class Postgres(Server):
+    schemes = ("postgresql", "postgres")
+    password_variable = "PGPASSWORD"
+    # pydantic has a method called `schema`.
+    schema_name: Name = Field(default="sparkugc", alias="schema")
+
+    @field_validator("schema_name")
+    @classmethod
+    def _fits(cls, name: str) -> str:
+        if len(name.encode()) > MAX_POSTGRES_NAME or "\0" in name:
+            raise ValueError(f"Postgres takes names of up to {MAX_POSTGRES_NAME} bytes, without a NUL.")
+        return name
+
+
+class Redis(Server):
+    schemes = ("redis", "rediss", "unix")
+    password_variable = "REDIS_PASSWORD"
+    prefix: Name = "sparkugc"
+
+
+class Export(Section):
+    """Each has a module of its name in output/export."""
+
+    postgres: Postgres | None = None
+    redis: Redis | None = None
 
 
 class Train(Section):
@@ -252,6 +303,7 @@ class Evaluate(Section):
         list[Annotated[float, Field(ge=0.25, le=24)]], Field(min_length=1, max_length=10), ONE_OR_SEVERAL
     ] = [24, 1]
     variants: dict[str, dict[str, Any]] = {}
+    baselines: dict[Name, Source] = Field(default={}, max_length=MAX_BASELINES)
 
     @field_validator("models", "dimensions", "cutoffs", "refresh_hours")
     @classmethod
@@ -262,6 +314,15 @@ class Evaluate(Section):
     @classmethod
     def _dotted_names(cls, given: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
         return {name: dict(flatten(changes)) for name, changes in given.items()}
+
+    @model_validator(mode="after")
+    def _baselines_are_complete(self) -> Self:
+        for name, source in self.baselines.items():
+            if name in (*get_args(ModelName), *USUAL_VARIANTS, *self.variants):
+                raise ValueError(f"baselines.{name} has the name of a model. Choose another.")
+            if not (source.path or source.table or source.query):
+                raise ValueError(f"baselines.{excerpt(name)} names no data. Set its path, table or query.")
+        return self
 
     @model_validator(mode="after")
     def _known_metric(self) -> Self:
@@ -305,10 +366,18 @@ class Settings(Section):
     recommend: Recommend = Recommend()
     feeds: dict[Name, Feed] = Field(default={}, max_length=MAX_FEEDS)
     refresh: Refresh = Refresh()
+    experiment: Experiment = Experiment()
+    export: Export = Export()
     gates: Gates = Gates()
     evaluate: Evaluate = Evaluate()
     tune: Tune = Tune()
     spark: dict[str, str] = Field(default={}, max_length=MAX_ENTRIES)
+
+    @property
+    def sources(self) -> dict[str, Source]:
+        """All that are set, by their setting."""
+        baselines = {f"evaluate.baselines.{name}": source for name, source in self.evaluate.baselines.items()}
+        return {f"input.{name}": source for name, source in self.input if source} | baselines
 
     @model_validator(mode="after")
     def _text_model_has_text(self) -> Self:

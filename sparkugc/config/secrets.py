@@ -14,7 +14,10 @@ SECRET_NAME = re.compile(
     re.I,
 )
 # Each pattern starts only where a URL or a word does, and stops before the next, which keeps its time linear.
-PASSWORD_IN_URL = re.compile(r"(?<=://)[^/@\s:]*+:(?:(?!://)[^@\s])*+(?=@)")
+# Digits and a slash after the colon are a port, except with S3, which has none and whose keys may hold slashes.
+PASSWORD_IN_URL = re.compile(
+    r"(?:(?:(?<=s3://)|(?<=s3[an]://))[^/@\s:]*+:|(?<=://)[^/@\s:]*+:(?!\d{1,5}/))(?:(?!://)[^@\s])*+(?=@)"
+)
 SECRET_ASSIGNMENT = re.compile(
     rf"(?<![\w.-])(?=[\w.-]++=)(?=[\w.-]*?(?:{SECRET_NAME.pattern}))([\w.-]++=)[^&;\s]+", re.I
 )

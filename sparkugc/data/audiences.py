@@ -57,6 +57,8 @@ def refuse_unmatched(counts: Mapping[str, int]) -> None:
         raise InputError("input.memberships is empty, so nobody could see an item that has an audience.")
     if counts.get("matched_audiences") == 0:
         raise InputError("input.memberships names none of the items' audiences. Spell them alike.")
+    if counts.get("known_members") == 0:
+        raise InputError("input.memberships names no known user_id. Spell the ids as the log does.")
 
 
 def with_audiences(dataset: Dataset, items: DataFrame, rules: Rules) -> Dataset:
@@ -66,17 +68,16 @@ def with_audiences(dataset: Dataset, items: DataFrame, rules: Rules) -> Dataset:
         members = dataset.addressed(memberships, "user", "members")
         found = log.keep("memberships", _gather, rows, members, log.only("users", "item_ids"))
     reports = [read_message(each) for each in of_kind(found.reports, "audiences")]
-    if rules.sizes["memberships"] and not any(each["known_members"] for each in reports):
+    if not (known := sum(each["known_members"] for each in reports)) and rules.sizes["memberships"]:
         theirs, ours = example_of(memberships, "user_id"), dataset.first_ids["user"][0].as_py()
-        raise InputError(
-            f"input.memberships names no known user_id. Its ids are like {theirs!r}, the log's like {ours!r}."
-        )
+        logger.warning("The user ids of input.memberships are like %r, and the log's like %r.", theirs, ours)
     sizes = log.engine.share(log.engine.run(_add_up, 1, found.only("sizes")))
     step = partial(_require, max(each["width"] for each in reports), sizes)
     described = log.keep("audiences", step, found.only("required"), log.only("items"))
     return replace(
         dataset,
         log=log.replacing("items", described).replacing("memberships", found, has_audiences=True),
+        counts=dataset.counts | {"known_members": known},
         digest=[*dataset.digest, *(each["digest"] for each in reports)],
     )
 
@@ -89,7 +90,8 @@ def _gather(partition: Partition) -> Iterator[Block]:
     held = Ragged.of_distinct(user, len(ids), "audience", key)
     user, key, memberships = held.rows, held.columns["audience"], {"user_id": ids} | held.arrays
     yield partition.block("memberships", memberships)
-    keys, members = np.unique(key[(places_among(ids, users) >= 0)[user]], return_counts=True)
+    is_known = places_among(ids, users) >= 0
+    keys, members = np.unique(key[is_known[user]], return_counts=True)
     yield partition.block("sizes", {"key": keys, "members": members}, to=0)
 
     # An item of several rows requires what any of them does, and one whose row has gone since the scan is hidden.
@@ -101,7 +103,7 @@ def _gather(partition: Partition) -> Iterator[Block]:
     pairs.append(np.column_stack([missing := np.flatnonzero(~has_row[:-1]), np.full(len(missing), NOBODY)]))
     required = dict(zip(("place", "key"), np.unique(np.concatenate(pairs), axis=0).T.copy(), strict=True))
     yield partition.block("required", required)
-    figures = {"width": int(np.bincount(required["place"]).max(initial=1)), "known_members": len(keys)}
+    figures = {"width": int(np.bincount(required["place"]).max(initial=1)), "known_members": int(is_known.sum())}
     yield message("audiences", figures | {"digest": digest(memberships, required)}, partition.number)
 
 

@@ -24,6 +24,7 @@ from pyspark.sql import functions as F
 from sparkugc.config.schema import Settings
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY, IndexedLog, Partition
+from sparkugc.data.pairs import pairs_by_id, send_named_pairs
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Carried, Inputs, read_inputs, reading_settings
 from sparkugc.data.rules import hashes_of, id_hash
@@ -32,7 +33,7 @@ from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import Rows, as_frame
-from sparkugc.engine.sparse import distinct_sorted, find
+from sparkugc.engine.sparse import find
 
 # Rows that reach the input after the night has read it still count, if they are dated this soon before its cut.
 LATE_DAYS = 2
@@ -165,7 +166,6 @@ def _fingerprint(settings: Settings) -> str:
 
 
 def _send_pairs(kept: Shared, partition: Partition) -> Iterator[Block]:
-    """To their items, which have the ids. A user's id goes along once for each partition."""
     pairs, hidden = partition.ragged("pairs"), partition.ragged("hidden")
     count = hidden.starts[-1]
     rows = {
@@ -176,21 +176,12 @@ def _send_pairs(kept: Shared, partition: Partition) -> Iterator[Block]:
         rows[name] = np.append(pairs.columns[name], np.zeros(count, pairs.columns[name].dtype))
     if blocks := kept.blocks():
         rows = select_rows(rows, find(np.concatenate([block["item"] for block in blocks]), rows["item"]) >= 0)
-    for block in partition.to_items("pairs", rows):
-        users, place = distinct_sorted(block["user"])
-        yield replace(
-            block, arrays=block.arrays | {"user": place, "user_id": partition["users"]["user_id"].take(users)}
-        )
+    return send_named_pairs(partition, rows)
 
 
 def _events(partition: Partition) -> Iterator[Arrays]:
     log, ids = partition.log, partition["item_ids"]["item_id"]
-    for pairs in partition.received("pairs"):
-        named = {
-            "user_id": pairs["user_id"].take(pairs["user"]),
-            "item_id": ids.take(pairs["item"] - partition.first("item")),
-        }
-        yield named | {"time": _times(log, pairs["age"]), "weight": pairs["weight"], "repeats": pairs["events"]}
+    yield from (pairs | {"repeats": pairs["events"]} for pairs in pairs_by_id(partition))
     users: dict[str, pa.Array] = partition["users"]
     yield {"user_id": users["user_id"]} | _marks(log, users["idle"])
     items, kept = {"user_id": pa.nulls(len(ids), users["user_id"].type), "item_id": ids}, _is_kept(partition)
@@ -201,12 +192,7 @@ def _events(partition: Partition) -> Iterator[Arrays]:
 def _marks(log: IndexedLog, ages: Array) -> Arrays:
     """An unknown time has weight 0, like an event that is no sign of anything."""
     is_known = np.isfinite(ages)
-    return {"time": _times(log, np.where(is_known, ages, 0)), "weight": is_known.astype(np.float32)}
-
-
-def _times(log: IndexedLog, ages: Array) -> Array:
-    assert log.cut is not None
-    return log.cut - np.maximum(np.rint(ages.astype(np.float64) * MICROS_A_DAY), 1).astype(np.int64)
+    return {"time": log.times(np.where(is_known, ages, 0)), "weight": is_known.astype(np.float32)}
 
 
 def _is_kept(partition: Partition) -> Array:

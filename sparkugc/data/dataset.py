@@ -64,6 +64,11 @@ class Dataset:
     def engine(self) -> SparkEngine:
         return cast(SparkEngine, self.log.engine)
 
+    @property
+    def named_types(self) -> dict[str, DataType]:
+        """For `schema_of`."""
+        return {str(axis): kind for axis, kind in self.id_types.items()}
+
     @contextmanager
     def scoped(self) -> Iterator[Dataset]:
         """The same log. Whatever is computed from it in the block is freed when the block ends."""
@@ -72,7 +77,7 @@ class Dataset:
 
     def tabulate(self, step: TableStep, columns: str, *inputs: Blocks, tasks: int | None = None) -> Table:
         """`columns` is DDL, in which `user` and `item` stand for the types of the ids."""
-        schema = schema_of(columns, **{str(axis): kind for axis, kind in self.id_types.items()})
+        schema = schema_of(columns, **self.named_types)
         return self.engine.tabulate(self.log.adapted(step), schema, tasks or self.log.partitions, *inputs)
 
     def by_id(self, table: Blocks, axis: Axis, columns: str) -> Table:

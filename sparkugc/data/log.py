@@ -120,6 +120,11 @@ class IndexedLog:
         """An undated item is as old as its first event. Taken for its creation, that would give a replay's labels."""
         return np.full(len(item_ages), np.inf) if self.items_are_undated or not self.has_times else item_ages
 
+    def times(self, ages: Array) -> Array:
+        """In microseconds since 1970, and before the cut."""
+        assert self.cut is not None
+        return self.cut - np.maximum(np.rint(ages.astype(np.float64) * MICROS_A_DAY), 1).astype(np.int64)
+
     def ranges(self, axis: Axis) -> Ranges:
         return self.users if axis == "user" else self.items
 

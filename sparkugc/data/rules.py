@@ -12,7 +12,7 @@ from sparkugc.data.reading.rule_sources import EXCLUSIONS, RULE_COLUMNS
 from sparkugc.data.spelling import compare_spelling, example_of
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
-from sparkugc.errors import InputError
+from sparkugc.errors import InputError, SpellingError
 from sparkugc.progress import log
 
 
@@ -70,7 +70,7 @@ def check_named_ids(setting: str, column: str, named: DataFrame, known: DataFram
     """`are_all` says that no id of the site is missing from the known ones, so that none matching is worth a word."""
     matched, misspelt = compare_spelling(named, known)
     if misspelt:
-        raise InputError(
+        raise SpellingError(
             f"{setting} names the {column} {misspelt[0]!r}, which the input spells {misspelt[1]!r}, so the row would "
             "not apply. Spell the ids alike. If these are two ids, leave the row out with a query."
         )

@@ -1,10 +1,6 @@
 """The one way in which loops are compiled."""
 
-import re
 from collections.abc import Callable
-from functools import cache
-from hashlib import sha256
-from pathlib import Path
 from typing import Any, cast
 
 import numba
@@ -13,6 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from sparkugc.engine.blocks import Array
+from sparkugc.engine.code_cache import CodeCache
 
 # Rows are asked of the memory this far ahead of their use.
 AHEAD = 8
@@ -21,23 +18,16 @@ FLOATS_IN_A_CACHE_LINE = 16
 
 def compiled[Function: Callable[..., Any]](function: Function, **options: Any) -> Function:
     """Compile with numba, on one thread, keeping the machine code on disk where possible."""
-    try:
-        dispatcher = numba.njit(cache=True, error_model="numpy", **options)(function)
-    except RuntimeError:
-        # numba refuses to cache when neither the package nor HOME is writable.
-        return cast(Function, numba.njit(error_model="numpy", **options)(function))
-    # numba watches only the function's own file, though its machine code holds loops and constants of others.
-    index = dispatcher._cache._cache_file
-    index._source_stamp = index._source_stamp, _digest_with_imports(function.__module__)
+    dispatcher = numba.njit(error_model="numpy", **options)(function)
+    dispatcher._cache = CodeCache(function)
+    compile_signature = dispatcher.compile
+
+    def compile_in_turn(signature: Any) -> Any:
+        with dispatcher._cache.locked():
+            return compile_signature(signature)
+
+    dispatcher.compile = compile_in_turn
     return cast(Function, dispatcher)
-
-
-@cache
-def _digest_with_imports(module: str) -> bytes:
-    """Of the module's source, and that of all the package's modules from which it imports."""
-    source = (Path(__file__).parents[2] / f"{module.replace('.', '/')}.py").read_bytes()
-    imported = (name.decode() for name in re.findall(rb"^from (sparkugc\.\S+) import", source, re.MULTILINE))
-    return sha256(b"".join([source, *map(_digest_with_imports, imported)])).digest()
 
 
 def compiled_unordered[Function: Callable[..., Any]](function: Function) -> Function:

@@ -16,10 +16,12 @@ from pyspark import SparkConf, SparkContext
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.engine.daemon import PRELOADED
-from sparkugc.engine.versions import check_iceberg_jar, check_installed_java, check_spark
+from sparkugc.engine.versions import check_classic, check_iceberg_jar, check_installed_java, check_spark
 from sparkugc.progress import log
 
 ATTEMPTS = 3
+# Dynamic allocation has no limit by default, and the driver keeps a thread for some of the slots that it awaits.
+MOST_AWAITED = 64
 # The rest of the machine's memory is for the Python workers.
 JVM_SHARE_OF_MEMORY = 0.4
 # Touching fresh memory is a large part of a short job: the JVM and malloc are told to reuse theirs.
@@ -63,6 +65,7 @@ def start_spark(
     `defaults` and the tuning are for a new session, where the caller has not set them. The Python workers of
     an embedded one start with the `preloaded` modules.
     """
+    check_classic(properties)
     if not SparkSession.getActiveSession():
         if "PYSPARK_GATEWAY_PORT" in os.environ:
             SparkContext._ensure_initialized()
@@ -141,7 +144,17 @@ def sql_settings(spark: SparkSession, wanted: Mapping[str, str]) -> Iterator[Non
 
 
 def task_slots(spark: SparkSession) -> int:
-    return max(1, spark.sparkContext.defaultParallelism // cores_per_task(spark))
+    """Those that the application has, or will have once the executors that it may ask for have come."""
+    conf, executors = spark.sparkContext.getConf(), 0
+    if not str(spark.sparkContext.master).startswith("local"):
+        is_dynamic = str(conf.get("spark.dynamicAllocation.enabled")).lower() == "true"
+        executors = int(
+            conf.get("spark.dynamicAllocation.maxExecutors") or MOST_AWAITED
+            if is_dynamic
+            else conf.get("spark.executor.instances") or 0
+        )
+    awaited = min(executors, MOST_AWAITED) * int(conf.get("spark.executor.cores") or 1)
+    return max(1, max(spark.sparkContext.defaultParallelism, awaited) // cores_per_task(spark))
 
 
 def cores_per_task(spark: SparkSession) -> int:

@@ -87,10 +87,14 @@ class StoredTable:
 
     read: Callable[[], DataFrame]
     folder: Path | None
+    columns: Sequence[str] | None = None  # None: all
+
+    def select(self, *columns: str) -> StoredTable:
+        return replace(self, columns=columns)
 
     @cached_property
     def frame(self) -> DataFrame:
-        return self.read()
+        return self.read().select(*self.columns or ["*"])
 
     @cached_property
     def files(self) -> list[Path]:
@@ -98,7 +102,8 @@ class StoredTable:
 
     @property
     def schema(self) -> StructType:
-        return from_arrow_schema(pq.read_schema(self.files[0])) if self.files else self.frame.schema
+        schema = from_arrow_schema(pq.read_schema(self.files[0])) if self.files else self.frame.schema
+        return StructType([schema[name] for name in self.columns or schema.names])
 
 
 type Rows = DataFrame | Table | StoredTable
@@ -130,7 +135,7 @@ class SparkEngine(Engine):
             return self._pending(partial(rows.rows, False), partial(workers.read_from, task, reader), Blocks())
         if isinstance(rows, StoredTable) and rows.files:
             groups = in_groups(rows.files)
-            task = partial(workers.read_files, groups)
+            task = partial(workers.read_files, groups, rows.columns)
             return self._pending(partial(self._turns, len(groups)), partial(workers.read_from, task, reader), Blocks())
         return self._pending(partial(as_frame, rows), reader, Blocks())
 

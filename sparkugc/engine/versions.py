@@ -23,6 +23,10 @@ PACKAGES = {
     },
     "iceberg": {"4.1": "org.apache.iceberg:iceberg-spark-runtime-4.1_2.13:1.12.0"},
 }
+NO_CONNECT = (
+    "sparkugc cannot run through Spark Connect, because its driver needs Spark's JVM for files and broadcasts.\n"
+    "Use spark-submit or a classic session: unset SPARK_REMOTE and spark.remote, and set spark.api.mode = classic."
+)
 ICEBERG_JAR = re.compile(r"iceberg-spark-runtime-(\d+\.\d+)")
 
 
@@ -37,13 +41,22 @@ def installing(line: str) -> str:
 
 def check_spark(spark: SparkSession) -> None:
     """A cluster brings its own Spark and Java, whatever pip has installed."""
+    if ".connect." in type(spark).__module__:
+        raise InputError(NO_CONNECT)
     line = spark_line(spark.version)
     _check_line(line)
-    # On a wrong Java a session starts, and fails at the first file. Spark Connect's has no JVM in reach.
+    # On a wrong Java a session starts, and fails at the first file.
     if jvm := getattr(spark, "_jvm", None):
         _check_java(
             line, int(jvm.System.getProperty("java.specification.version")), jvm.System.getProperty("java.home")
         )
+
+
+def check_classic(properties: Mapping[str, str]) -> None:
+    """Before a session starts, which under Spark Connect would wait for a server or ask for its client's libraries."""
+    mode = properties.get("spark.api.mode") or ("connect" if os.environ.get("SPARK_CONNECT_MODE") == "1" else "classic")
+    if "SPARK_REMOTE" in os.environ or "spark.remote" in properties or mode.lower() == "connect":
+        raise InputError(NO_CONNECT)
 
 
 def check_installed_java() -> None:

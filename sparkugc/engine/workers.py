@@ -51,10 +51,10 @@ def read_from(source: Callable[[Batches], Batches], reader: Reader, task: int, b
     return reader(task, source(batches))
 
 
-def read_files(groups: Sequence[Sequence[Path]], turns: Batches) -> Batches:
+def read_files(groups: Sequence[Sequence[Path]], columns: Sequence[str] | None, turns: Batches) -> Batches:
     for path in (path for turn in decode(turns) for path in groups[turn.to]):
         with pq.ParquetFile(path) as file:
-            yield from file.iter_batches(use_threads=False)
+            yield from file.iter_batches(columns=columns, use_threads=False)
 
 
 def pass_on(task: int, batches: Batches) -> list[Block]:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, date, datetime, timedelta
-from functools import reduce
 from itertools import count, pairwise, takewhile
 
 import pandas as pd
@@ -17,6 +16,8 @@ from sparkugc.data.targets import select_targets
 from sparkugc.engine.blocks import Block
 from sparkugc.engine.discounts import discount
 from sparkugc.engine.ids import places_among
+from sparkugc.evaluation.baselines import Baseline
+from sparkugc.evaluation.grades import with_served_ranks
 from sparkugc.evaluation.metrics import Measurement
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.variants import Variant
@@ -26,6 +27,7 @@ from sparkugc.models.base import Fitted
 from sparkugc.models.history import TrainingHistory
 from sparkugc.models.registry import recommender_for
 from sparkugc.progress import log
+from sparkugc.retrieval.scan import Order
 
 
 def by_period(variants: Sequence[Variant], periods: Sequence[float]) -> list[Variant]:
@@ -38,7 +40,7 @@ def by_period(variants: Sequence[Variant], periods: Sequence[float]) -> list[Var
 
 
 def replay_day(
-    protocol: Protocol, night: Split, day: date, variants: Sequence[Variant]
+    protocol: Protocol, night: Split, day: date, variants: Sequence[Variant], baselines: Sequence[Baseline]
 ) -> tuple[list[Measurement], list[TrainingHistory]]:
     """The models are fitted once, on the `night`'s log. The log of each later moment serves them all."""
     settings, chosen, truth = protocol.settings, protocol.settings.evaluate, night.truth
@@ -74,6 +76,8 @@ def replay_day(
                     ranks[ranks.time < end].assign(variant=number * len(spans) + period) for period, end in ends.items()
                 ]
         log.info("Replayed the refresh at %s.", moment.isoformat())
+    for number, baseline in enumerate(baselines, len(variants) * len(spans)):
+        graded.append(_collected(baseline.event_ranks(truth, day)).assign(variant=number))
     return list(_measure(pd.concat(graded), chosen.cutoffs)), [model.history for model in fitted for _ in spans]
 
 
@@ -102,17 +106,15 @@ def _ranks(
     events: DataFrame, dataset: Dataset, features: Features, model: Fitted, variant: Variant, top_n: int
 ) -> pd.DataFrame:
     """user_id, time and rank of each event: in its user's list, or for a user without one in the fallback."""
-    settings, pair = variant.settings, ["user_id", "item_id"]
+    settings = variant.settings
     chosen = settings.recommend.model_copy(update={"top_n": top_n, "explain": False})
     ranker = recommender_for(model.name).ranker(model, features, settings)
-    lists = dataset.frames.keep(tables.recommendations(dataset, ranker, chosen).frame.select(*pair, "rank"))
-    fallback = tables.fallback(dataset, features.trending, chosen).frame.select("item_id", "rank")
-    served = lists.select("user_id").distinct()
-    found = (
-        events.join(served, "user_id", "left_semi").join(lists, pair, "left"),
-        events.join(served, "user_id", "left_anti").join(F.broadcast(fallback), "item_id", "left"),
-    )
-    return reduce(DataFrame.union, (each.select("user_id", "time", "rank") for each in found)).toArrow().to_pandas()
+    lists = dataset.frames.keep(tables.recommendations(dataset, ranker, Order.of(chosen)).frame)
+    return _collected(with_served_ranks(events, lists, tables.fallback(dataset, features.trending, chosen).frame))
+
+
+def _collected(ranked: DataFrame) -> pd.DataFrame:
+    return ranked.select("user_id", "time", "rank").toArrow().to_pandas()
 
 
 def _measure(graded: pd.DataFrame, cutoffs: Sequence[int]) -> Iterator[Measurement]:

@@ -11,10 +11,11 @@ from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
 
 from sparkugc.evaluation import all_day, experiments
+from sparkugc.evaluation.baselines import Baseline, read_baselines
 from sparkugc.evaluation.metrics import Measurement, Meter, tested_slice
 from sparkugc.evaluation.protocols import Protocol, Split
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, TEST_COUNTS, compare, summarise
-from sparkugc.evaluation.variants import Variant, fit_and_score, label, model_variants, prepare, side_by_side
+from sparkugc.evaluation.variants import Variant, auc_share, fit_and_score, label, model_variants, prepare, side_by_side
 from sparkugc.models.history import TrainingHistory
 from sparkugc.progress import Progress, log
 
@@ -116,10 +117,12 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     chosen = protocol.settings.evaluate
     protocol.check_reaches(chosen.repeats - 1)
     comparison = Comparison(protocol.name, protocol.metric, sorted(chosen.cutoffs), protocol.overlap(), protocol.remedy)
-    variants = named = model_variants(protocol)
-    measure = _score_split
-    if protocol.name == "all_day":
-        named, measure = all_day.by_period(variants, chosen.refresh_hours), _replay_day
+    variants, baselines, is_all_day = model_variants(protocol), read_baselines(protocol), protocol.name == "all_day"
+    measure = _replay_day if is_all_day else _score_split
+    named: list[Variant | Baseline] = [
+        *(all_day.by_period(variants, chosen.refresh_hours) if is_all_day else variants),
+        *baselines,
+    ]
     measured: list[pd.DataFrame] = []
     tested: list[DataFrame] = []
     for repeat in range(chosen.repeats):
@@ -132,13 +135,14 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
                 continue
             # A seed of its own lets the luck of training show in the spread.
             seeded = [variant.changed({"seed": (protocol.settings.seed + repeat) % 2**31}) for variant in variants]
-            result = measure(protocol, split, repeat, seeded)
+            result = measure(protocol, split, repeat, seeded, baselines)
             found = pd.DataFrame(result.rows).sort_values(["variant", "slice", "metric"])
             tested.append(protocol.dataset.frames.keep(result.tested))
             found["tested_slice"] = list(map(tested_slice, found.slice, found.users.notna(), strict=True))
             found = found.join(_test_counts(tested[-1]), "tested_slice")
             if not measured:
-                comparison.histories = dict(zip((each.label for each in named), result.histories, strict=True))
+                histories = result.histories + [TrainingHistory()] * len(baselines)
+                comparison.histories = dict(zip((each.label for each in named), histories, strict=True))
                 if chosen.exhibits and result.add_experiments:
                     result.add_experiments(comparison, found)
             measured.append(
@@ -156,17 +160,24 @@ def compare_models(protocol: Protocol, progress: Progress) -> Comparison:
     return comparison
 
 
-def _score_split(protocol: Protocol, split: Split, repeat: int, variants: list[Variant]) -> Repeat:
+def _score_split(
+    protocol: Protocol, split: Split, repeat: int, variants: list[Variant], baselines: list[Baseline]
+) -> Repeat:
     meter = Meter(split.dataset, protocol.settings.evaluate.cutoffs)
     ranks, histories = _score_all(split, variants, protocol)
     experiment = partial(_add_experiments, split, meter, protocol, variants, ranks)
-    return Repeat(meter.accuracy(ranks) + meter.exposure(ranks), histories, meter.tested_users(split.truth), experiment)
+    for number, baseline in enumerate(baselines, len(variants)):
+        ranks = ranks.union(baseline.ranks(split, protocol.list_date(repeat)).withColumn("variant", F.lit(number)))
+    rows = [row for row in meter.accuracy(ranks) if row.metric != "auc" or row.variant < len(variants)]
+    return Repeat(rows + meter.exposure(ranks), histories, meter.tested_users(split.truth), experiment)
 
 
-def _replay_day(protocol: Protocol, split: Split, repeat: int, variants: list[Variant]) -> Repeat:
+def _replay_day(
+    protocol: Protocol, split: Split, repeat: int, variants: list[Variant], baselines: list[Baseline]
+) -> Repeat:
     prepare(split, variants)
     tested = split.truth.groupBy(F.lit("all").alias("slice"), "user_id").agg(F.count("*").alias("pairs"))
-    return Repeat(*all_day.replay_day(protocol, split, protocol.test_day(repeat), variants), tested)
+    return Repeat(*all_day.replay_day(protocol, split, protocol.test_day(repeat), variants, baselines), tested)
 
 
 def _test_counts(tested: DataFrame) -> pd.DataFrame:
@@ -177,7 +188,9 @@ def _test_counts(tested: DataFrame) -> pd.DataFrame:
 def _score_all(split: Split, variants: list[Variant], protocol: Protocol) -> tuple[DataFrame, list[TrainingHistory]]:
     def score_one(number: int) -> tuple[DataFrame, TrainingHistory]:
         top_n = max(protocol.settings.evaluate.cutoffs)
-        ranks, history = fit_and_score(split, variants[number], top_n, split.dataset.frames)
+        ranks, history = fit_and_score(
+            split, variants[number], top_n, auc_share(split, protocol.metric), split.dataset.frames
+        )
         log.info("Scored %s.", variants[number].label)
         return ranks.withColumn("variant", F.lit(number)), history
 
@@ -195,7 +208,7 @@ def _add_experiments(
     comparison.shared_items = experiments.shared_items(dataset, protocol.settings.seed)
     if dataset.items.select("creator_id").dropna().head():
         comparison.similarity = experiments.similarity_histograms(dataset, split.features)
-        overall = found[(found.slice == "all") & (found.metric == comparison.metric)]
+        overall = found[(found.slice == "all") & (found.metric == comparison.metric) & (found.variant < len(variants))]
         leader = int(overall.variant.iloc[overall.value.argmax()])
         shown = experiments.most_shown_creators(dataset, ranks.where(F.col("variant") == leader))
         comparison.most_shown = {variants[leader].label: shown}

@@ -1,4 +1,4 @@
-"""From ranks to metrics, for all users and by slice. docs/methods.md defines each."""
+"""From ranks to metrics, for all users and by slice. docs/evaluation.md defines each."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence

@@ -1,53 +1,28 @@
 """The report's figures, each as an SVG image."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from io import BytesIO
-from typing import Any, NamedTuple
+from typing import Any
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from sparkugc.evaluation.comparison import Comparison
 from sparkugc.evaluation.metrics import SLICE_RANGES
 from sparkugc.evaluation.overlaps import MOST_SHARED
+from sparkugc.evaluation.pages import STYLE, Plot, as_svg, new_axes
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS
 from sparkugc.evaluation.variants import label
 from sparkugc.evaluation.verdict import counted
 
-STYLE = {
-    "text.parse_math": False,  # names are the user's text
-    "svg.fonttype": "none",
-    "font.size": 9,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#ececec",
-    "legend.frameon": False,
-    "lines.markersize": 4,
-}
 MARKERS = "osD^v"
 
 
-class Plot(NamedTuple):
-    title: str
-    caption: str
-    svg: bytes
-
-
 def plots(comparison: Comparison) -> list[Plot]:
-    with matplotlib.rc_context(STYLE):  # type: ignore[arg-type]
-        found = []
-        for title, caption, axes in (*_of_models(comparison), *_of_naive_bayes(comparison), *_of_the_log(comparison)):
-            if axes.get_legend_handles_labels()[0]:
-                axes.legend(loc="upper left", bbox_to_anchor=(1, 1))
-            image = BytesIO()
-            axes.figure.savefig(image, format="svg", metadata={"Date": None, "Creator": None})  # type: ignore[union-attr]
-            found.append(Plot(title, caption, image.getvalue()))
-        return found
+    with matplotlib.rc_context(STYLE):
+        drawn = (*_of_models(comparison), *_of_naive_bayes(comparison), *_of_the_log(comparison))
+        return [Plot(title, caption, as_svg(axes)) for title, caption, axes in drawn]
 
 
 def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
@@ -59,7 +34,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         number = models.index(model)
         return {"color": f"C{number % 10}", "marker": MARKERS[number % len(MARKERS)], "label": model}
 
-    axes = _axes(metric, "", height=1 + 0.24 * len(ranking))
+    axes = new_axes(metric, "", height=1 + 0.24 * len(ranking))
     reach = [ranking[metric] - ranking.low, ranking.high - ranking[metric]]
     axes.errorbar(ranking[metric], range(len(ranking)), xerr=reach, fmt="o", capsize=3)
     axes.set_yticks(range(len(ranking)), list(map(label, ranking.model, ranking.dimensions, strict=True)))
@@ -68,7 +43,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
     if comparison.protocol == "all_day":
         return
     if summary.dimensions.nunique() > 1:
-        axes = _axes("dimensions K", "auc")
+        axes = new_axes("dimensions K", "auc")
         for model, rows in (
             summary[(summary.metric == "auc") & (summary.slice == "all")].dropna(subset="dimensions").groupby("model")
         ):
@@ -83,7 +58,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         model: rows.set_index(["slice", "metric"])["mean"]
         for model, rows in summary.merge(best).groupby("model", sort=False)
     }
-    axes = _axes("list length N", "precision@N")
+    axes = new_axes("list length N", "precision@N")
     for model, values in lines.items():
         axes.plot(comparison.cutoffs, [values["all", f"precision@{k}"] for k in comparison.cutoffs], **style(model))
     axes.set_xticks(comparison.cutoffs)
@@ -94,7 +69,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         ("popularity", "Popular against unpopular items", "consumers of the test item"),
         ("activity", "Active against quiet users", "items in the user's history"),
     ):
-        axes = _axes(f"{unit}, in training", metric)
+        axes = new_axes(f"{unit}, in training", metric)
         spans = [
             span for span in SLICE_RANGES if any((f"{kind}:{span}", metric) in values for values in lines.values())
         ]
@@ -108,7 +83,7 @@ def _of_models(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         yield title, caption, _in_range(axes)
 
     for figure in ("auc", "ndcg@100", "loss"):
-        axes = _axes("epochs trained" if figure != "loss" else "epoch", figure)
+        axes = new_axes("epochs trained" if figure != "loss" else "epoch", figure)
         validated = set[int]()
         for model, size in best.itertuples(index=False):
             # The last point is the closing epoch, which starts again from the chosen one.
@@ -132,7 +107,7 @@ def _of_naive_bayes(comparison: Comparison) -> Iterator[tuple[str, str, Axes]]:
         ("naive_bayes.panel", "Naive Bayes: the panel against all users", "panel: share of users, by highest coverage"),
     ):
         if not comparison.sweeps.empty:
-            axes, swept = _axes(unit, "precision@N"), comparison.sweeps
+            axes, swept = new_axes(unit, "precision@N"), comparison.sweeps
             for k in comparison.cutoffs:
                 rows = swept[
                     (swept.setting == setting) & (swept.slice == "all") & (swept.metric == f"precision@{k}")
@@ -175,12 +150,8 @@ def _in_range(axes: Axes, direction: str = "y") -> Axes:
     return axes
 
 
-def _axes(across: str, up: str, height: float = 3.1) -> Axes:
-    return Figure(figsize=(6, max(height, 2)), layout="constrained").add_subplot(xlabel=across, ylabel=up)
-
-
 def _bars(across: str, up: str, names: list[str], series: Mapping[str, Sequence[float]]) -> Axes:
-    axes = _axes(across, up)
+    axes = new_axes(across, up)
     for number, (name, counts) in enumerate(series.items()):
         axes.bar(np.arange(len(names)) + 0.4 * number - 0.2, np.divide(counts, sum(counts)), 0.4, label=name)
     axes.set_xticks(range(len(names)), names)

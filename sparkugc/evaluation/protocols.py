@@ -85,6 +85,10 @@ class Protocol:
         """Repeat 0 is the day before the run date, and later repeats go further back."""
         return self.day - timedelta(days=repeat + 1)
 
+    def list_date(self, repeat: int) -> date:
+        """Of the site's own lists that this repeat grades."""
+        return self.test_day(repeat) if self.is_by_day else self.day
+
     def check_reaches(self, repeat: int) -> None:
         """Refuse a log that is too short before any model is fitted."""
         day = self.test_day(repeat)

@@ -1,14 +1,12 @@
-"""One HTML page that needs no other file, and runs no script."""
+"""The page that compares the models of an evaluation."""
 
-from base64 import b64encode
 from collections.abc import Mapping
-from importlib.resources import files
 
-import jinja2
 import pandas as pd
 
 from sparkugc.evaluation.comparison import Comparison
 from sparkugc.evaluation.metrics import SLICES
+from sparkugc.evaluation.pages import render
 from sparkugc.evaluation.plots import plots
 from sparkugc.evaluation.statistics import FEWEST_TEST_USERS, SIGNIFICANCE
 from sparkugc.evaluation.variants import label
@@ -18,15 +16,12 @@ from sparkugc.output.runs import RunRecord
 
 
 def render_report(comparison: Comparison, run: Entry, record: RunRecord) -> str:
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters |= {"figure": _figure, "p": _p_value, "base64": lambda data: b64encode(data).decode()}
-    environment.filters |= {"count": "{:,}".format, "interval": _interval}
     summary = comparison.summary
     means = {(label(row.model, row.dimensions), row.slice, row.metric): row.mean for row in summary.itertuples()}
     differences = comparison.differences
-    return environment.from_string(files(__package__).joinpath("report.html").read_text("utf-8")).render(
+    return render(
+        "report.html",
+        {"figure": _figure, "p": _p_value, "interval": _interval},
         comparison=comparison,
         run=run,
         record=record,

@@ -7,6 +7,7 @@ import numpy as np
 from sparkugc.data.log import Partition
 from sparkugc.engine.blocks import Array, Arrays, select_rows
 from sparkugc.engine.compiled import compiled
+from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists
 from sparkugc.retrieval.ranker import Ranking
@@ -15,17 +16,20 @@ from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock,
 SCORES_PER_TILE = 2**21
 
 
-def score_users(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
-    """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair), for the users who have `tests`."""
+def score_users(ranking: Ranking, order: Order, auc_share: float, partition: Partition) -> Iterator[Arrays]:
+    """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair), for the users who have `tests`.
+
+    AUC holds each test item against this share of the items, which is the same for every model.
+    """
     everyone = Audience.of(partition).with_table("tests", partition["tests"], "item")
     catalogue = ranking.load_catalogue()
     for audience in ranking.batches(
         order.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), partition
     ):
-        yield _score_batch(ranking.scorer, order, audience, catalogue)
+        yield _score_batch(ranking.scorer, order, auc_share, audience, catalogue)
 
 
-def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+def _score_batch(scorer: Scorer, order: Order, auc_share: float, audience: Audience, catalogue: Catalogue) -> Arrays:
     """It reads the catalogue twice, since the items below a test pair can be counted only once its score is known."""
     lists, tests, history = new_lists(audience, order), audience.rows["tests"], audience.history
     consumed = Ragged(history.starts, {"item": history.columns["item"]}).merged(tests.rows, tests.columns, "item")
@@ -36,7 +40,7 @@ def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Ca
     for block in _shown(catalogue):
         fill_lists(scorer, lists, audience, block)
         _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
-    for block in _shown(catalogue):
+    for block in _shown(catalogue, auc_share):
         columns = find(block.items["item"], consumed.columns["item"])
         for first, scores in _tiles(scorer, audience, block):
             _count_below(scores, first, consumed.starts, columns, tests.starts, own_scores, below, rivals)
@@ -47,8 +51,10 @@ def _score_batch(scorer: Scorer, order: Order, audience: Audience, catalogue: Ca
     return _merged(listed | {"user": users[listed["row"]]}, users[tests.rows], tests.columns["item"], auc)
 
 
-def _shown(catalogue: Catalogue) -> Iterator[ItemBlock]:
-    return (block.only(block.items["shown"]) for block in catalogue if block.items["shown"].any())
+def _shown(catalogue: Catalogue, share: float = 1) -> Iterator[ItemBlock]:
+    for block in catalogue:
+        if (is_wanted := block.items["shown"] & (hash_fraction("auc", 0, block.items["item"]) < share)).any():
+            yield block.only(is_wanted)
 
 
 def _tiles(scorer: Scorer, audience: Audience, block: ItemBlock) -> Iterator[tuple[int, Array]]:

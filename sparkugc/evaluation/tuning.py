@@ -139,7 +139,7 @@ class Search:
 
     def _measure(self, variant: Variant) -> tuple[float, Mapping[str, float]]:
         with self.split.dataset.scoped() as trial:
-            ranks, history = fit_and_score(self.split, variant, self.cutoff, trial.frames)
+            ranks, history = fit_and_score(self.split, variant, self.cutoff, self.metric == "auc", trial.frames)
             measured = self.meter.accuracy(ranks.withColumn("variant", F.lit(0)))
         return next(m.value for m in measured if (m.slice, m.metric) == ("all", self.metric)), history.chosen
 

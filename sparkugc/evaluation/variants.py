@@ -23,6 +23,7 @@ from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.scan import Order
 
 COLUMNS = "user int, item int, rank int, auc double"
+MOST_EXACT_SCORES, FEWEST_AUC_ITEMS = 10**9, 2**14
 
 
 @dataclass(frozen=True)
@@ -87,14 +88,23 @@ def side_by_side(split: Split, settings: Settings) -> int:
     )
 
 
-def fit_and_score(split: Split, variant: Variant, top_n: int, keeper: Frames) -> tuple[DataFrame, TrainingHistory]:
+def auc_share(split: Split, metric: str) -> float:
+    """Of the items. Scoring all for every user would take longer than training, which only choosing by AUC repays."""
+    wanted = max(MOST_EXACT_SCORES / max(split.test_users, 1), FEWEST_AUC_ITEMS)
+    return 1 if metric == "auc" else min(wanted / max(split.dataset.log.shown_count, 1), 1)
+
+
+def fit_and_score(
+    split: Split, variant: Variant, top_n: int, auc_share: float, keeper: Frames
+) -> tuple[DataFrame, TrainingHistory]:
     """Fit on the training part. The rows, which `keeper` holds, are those of `score_users`."""
     recommender = recommender_for(variant.settings.model.name)
     with split.dataset.scoped() as dataset:
         features, settings = split.features.on(dataset.log), variant.settings
         fitted = recommender.fit(features, settings)
         ranker = recommender.ranker(fitted, features, settings, for_scores=True)
-        step = partial(score_users, ranker.ranking, Order(top_n, settings.recommend.max_per_creator or 0))
+        order = Order(top_n, settings.recommend.max_per_creator or 0)
+        step = partial(score_users, ranker.ranking, order, auc_share)
         ranks = dataset.tabulate(
             step, COLUMNS, ranker.inputs(dataset.log), dataset.routed(split.truth, "user", "tests")
         )

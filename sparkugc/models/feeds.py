@@ -65,7 +65,8 @@ class Feeds:
             if served:
                 copied = served._replace(lists=(lists := as_frame(served.lists)).where(lists["feed"] == view.name))
             ranker = recommender.ranker(model, self.features.on(own), settings)
-            step, inputs = ranking_step(self.dataset, own, ranker, view.chosen, copied)
+            order = Order.of(view.chosen, settings.experiment.control)
+            step, inputs = ranking_step(self.dataset, own, ranker, order, copied)
             rows += own.keep("lists", partial(_as_blocks, view.number, view.name, step), inputs)
         columns = f"feed string, feed_group string, user_id user, {SCORED_ITEM}"
         return self.dataset.tabulate(as_they_are, columns, rows)

@@ -95,16 +95,16 @@ def narrowed(dataset: Dataset, blocks: Blocks, kept: Shared) -> Blocks:
     return dataset.log.run(partial(_narrow, kept), blocks)
 
 
-def recommendations(dataset: Dataset, ranker: Ranker, chosen: Recommend, served: Served | None = None) -> Table:
-    step, inputs = ranking_step(dataset, dataset.log, ranker, chosen, served)
+def recommendations(dataset: Dataset, ranker: Ranker, order: Order, served: Served | None = None) -> Table:
+    step, inputs = ranking_step(dataset, dataset.log, ranker, order, served)
     return dataset.tabulate(step, f"user_id user, {SCORED_ITEM}, source string, because_item_id item", inputs)
 
 
 def ranking_step(
-    dataset: Dataset, log: IndexedLog, ranker: Ranker, chosen: Recommend, served: Served | None
+    dataset: Dataset, log: IndexedLog, ranker: Ranker, order: Order, served: Served | None
 ) -> tuple[TableStep, Blocks]:
     """For the dataset's log or a feed's view of it: what makes the lists, and its inputs."""
-    order, inputs = Order.of(chosen), ranker.inputs(log)
+    inputs = ranker.inputs(log)
     if served:
         order = replace(order, active_days=served.active_days)
         inputs += log.only("users") + dataset.addressed(served.lists, "user", "served", REPEATING)

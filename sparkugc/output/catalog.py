@@ -65,6 +65,14 @@ class Catalog:
         if added := [field for field in schema if field.name not in known]:
             self.spark.sql(f"ALTER TABLE {name} ADD COLUMNS ({_columns(added)})")
 
+    def drop_view(self, name: str) -> None:
+        """Release 0.8.0 and before had a view in place of each table of the latest lists."""
+        if self.is_view(name):
+            self.spark.sql(f"DROP VIEW {name}")
+
+    def is_view(self, name: str) -> bool:
+        return self.spark.catalog.tableExists(name) and self.spark.catalog.getTable(name).tableType == "VIEW"
+
     def point_view(self, table: str, run: Entry | None) -> None:
         view = self.name(f"latest_{table}")
         if run is None or not self.exists(table):

@@ -58,7 +58,8 @@ def _finder(erased: Erased) -> Callable[[str], bool]:
 def _without_queries(settings_json: str, names_one: Callable[[str], bool]) -> str | None:
     """SQL that names an erased id goes whole. None, if there is none."""
     settings = json.loads(settings_json)
-    sections = filter(None, (*settings.get("input", {}).values(), *settings.get("feeds", {}).values()))
+    tables = settings.get("input", {}), settings.get("feeds", {}), settings.get("evaluate", {}).get("baselines", {})
+    sections = (section for table in tables for section in table.values() if section)
     named = [(each, key) for each in sections for key in ("query", "where") if names_one(each.get(key) or "")]
     for section, key in named:
         section[key] = HIDDEN

@@ -1,27 +1,17 @@
-"""The names that the output folder is made of, and keeping the input clear of them."""
-
-import re
-from pathlib import Path, PurePosixPath
-
-from pyspark.sql import SparkSession
-
-from sparkugc.config.schema import Settings
-from sparkugc.data.reading.faults import explained
-from sparkugc.engine.jvm import hadoop_path
-from sparkugc.errors import InputError
+"""The names that the output folder is made of."""
 
 TABLES = (
     "recommendations", "fallback", "similar_items", "recommended_creators", "feeds", "feed_fallback",
     "popularity", "coverage", "role_similarity", "cooccurrence",
     "user_vectors", "item_vectors", "unusual_accounts",
-    "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
+    "outcomes", "evaluation", "evaluation_summary", "evaluation_comparisons", "runs",
 )  # fmt: skip
 
-JOURNAL, ERASURE, REPORTS = "_journal.json", "_erasure", "reports"
-
+JOURNAL, ERASURE, GRADES, REPORTS = "_journal.json", "_erasure", "_grades", "reports"
+SITE_REPORT = f"{REPORTS}/site.html"
 
 # What a run stores of its items beside its tables.
-ITEM_FACTS = "item_facts"
+ITEM_FACTS, TITLES = "item_facts", "titles"
 
 # The tables of lists, each with the columns that say whose a list is.
 LIST_TABLES: dict[str, list[str]] = {
@@ -38,38 +28,3 @@ USER_COLUMNS, ITEM_COLUMNS = ("user_id", "creator_id"), ("item_id", "given_item_
 
 def report_file(run_id: str) -> str:
     return f"{REPORTS}/{run_id}.html"
-
-
-def check_output_lasts(spark: SparkSession, path: str) -> None:
-    """In cluster mode the driver's working folder is deleted with its container."""
-    if (
-        spark.conf.get("spark.submit.deployMode", None) == "cluster"
-        and not re.match(r"/|\w+:", path)
-        and hadoop_path(spark, path)[1].toUri().getScheme() == "file"
-    ):
-        raise InputError(
-            f"output.path ({path}) is in the driver's working folder, which the cluster deletes after the run. "
-            "Name a place that every node reaches."
-        )
-
-
-def check_output_apart(spark: SparkSession, settings: Settings, path: str) -> None:
-    def resolved(path: str, setting: str) -> PurePosixPath:
-        with explained(setting):
-            uri = hadoop_path(spark, path)[1].toUri()
-        place = Path(uri.getPath()).resolve() if uri.getScheme() == "file" else uri.getPath()
-        return PurePosixPath(f"/{uri.getScheme()}:{uri.getAuthority()}{place}")
-
-    output = resolved(path, "output.path")
-    for name, source in settings.input:
-        if source and source.path:
-            given = resolved(source.path, f"input.{name}.path")
-            # The input may be a pattern, which would take in the output's files on the next night.
-            is_inside = any(place.match(str(given)) or place == given for place in (output, *output.parents))
-            if is_inside or any(
-                given.is_relative_to(output / own) for own in (*TABLES, "_staging", "_work", "_runs", ERASURE)
-            ):
-                raise InputError(
-                    f"output.path ({path}) overlaps input.{name}.path ({source.path}). "
-                    "Give the output a folder of its own."
-                )

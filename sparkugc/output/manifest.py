@@ -7,7 +7,8 @@ from typing import Any
 
 from sparkugc.errors import InputError
 from sparkugc.output.layout import LIST_TABLES
-from sparkugc.output.storage import Storage
+from sparkugc.output.periods import Period
+lazy from sparkugc.output.storage import Storage
 
 FORMAT_VERSION = 1
 FILE = "current.json"
@@ -38,23 +39,29 @@ class Manifest:
     # For each date whose lists are a refresh's: the list tables of its other runs, which the gates go by.
     refreshed: dict[str, dict[str, Entry]] = field(default_factory=dict)
     refreshes: tuple[str, ...] = ()  # the ids of those that still have files, the newest last
+    periods: tuple[Period, ...] = ()
 
     @classmethod
     def read(cls, storage: Storage) -> Manifest | None:
         """None where the file is missing, or as empty as a crash leaves it."""
-        if not (storage.exists(FILE) and (text := storage.read(FILE).strip(b"\0"))):
+        return cls.parsed(storage.read(FILE), storage.url(FILE)) if storage.exists(FILE) else None
+
+    @classmethod
+    def parsed(cls, content: bytes, url: str) -> Manifest | None:
+        if not (text := content.strip(b"\0")):
             return None
         try:
             stored = json.loads(text)
-            require_known_format(stored, storage.url(FILE), FORMAT_VERSION)
+            require_known_format(stored, url, FORMAT_VERSION)
             dates, refreshed = _parsed(stored["dates"]), _parsed(stored.get("refreshed", {}))
             current = Entry(stored["run_id"], stored["run_date"], stored["command"])
             withdrawn = frozenset(stored.get("withdrawn", ()))
             place = stored.get("format", "parquet"), stored.get("database")
-            return cls(current, dates, withdrawn, *place, refreshed, tuple(stored.get("refreshes", ())))
+            periods = tuple(Period(**each) for each in stored.get("served", ()))
+            return cls(current, dates, withdrawn, *place, refreshed, tuple(stored.get("refreshes", ())), periods)
         except ValueError, KeyError, TypeError:
             raise InputError(
-                f"output.path: {storage.url(FILE)} is not sparkugc's, or is damaged. Choose another folder, "
+                f"output.path: {url} is not sparkugc's, or is damaged. Choose another folder, "
                 "or delete a damaged file, which the next run then rebuilds."
             ) from None
 
@@ -81,6 +88,8 @@ class Manifest:
         if self.refreshes or self.refreshed:
             refreshes = list(filter(set(storage.children("_runs")).__contains__, self.refreshes))
             stored |= {"refreshed": _described(self.refreshed), "refreshes": refreshes}
+        if self.periods:
+            stored["served"] = [period._asdict() for period in self.periods]
         storage.write(FILE, json.dumps(stored, indent=1).encode())
 
     def entries(self) -> Iterable[Entry]:
@@ -93,6 +102,10 @@ class Manifest:
             for day, entries in self.dates.items()
         }
         return replace(self, dates=dates, refreshed={})
+
+    def night_dates(self) -> list[str]:
+        """Those with lists that are no refresh's, in order."""
+        return sorted(day for day, entries in self.without_refreshes().dates.items() if "recommendations" in entries)
 
     def refresh_of(self, day: str) -> Entry | None:
         """The one whose lists the date has."""
@@ -198,11 +211,13 @@ def _precedence(run: Entry) -> tuple[bool, str]:
 
 def _outlasting(earlier: dict[str, Entry], tables: Collection[str]) -> dict[str, Entry]:
     """New lists end all earlier lists, and a new model all tables of an earlier one, so that none lingers
-    after its setting is switched off."""
+    after its setting is switched off. Outcomes belong to neither, and could not be worked out again."""
     return {
         table: entry
         for table, entry in earlier.items()
-        if entry.command in SIDE_COMMANDS or ("recommendations" if table in LIST_TABLES else MODEL) not in tables
+        if entry.command in SIDE_COMMANDS
+        or table == "outcomes"
+        or ("recommendations" if table in LIST_TABLES else MODEL) not in tables
     }
 
 

@@ -9,10 +9,11 @@ from sparkugc.config.schema import Settings
 from sparkugc.data.reading.columns import backticked
 from sparkugc.data.reading.faults import explained
 from sparkugc.engine.connectors import check_connectors
+from sparkugc.engine.versions import check_spark
 from sparkugc.errors import InputError
 from sparkugc.output.catalog import Catalog
-from sparkugc.output.layout import check_output_apart, check_output_lasts
 from sparkugc.output.manifest import Entry, Manifest
+from sparkugc.output.places import check_output_apart, check_output_lasts
 from sparkugc.output.recovery import rebuilt_manifest
 from sparkugc.output.runs import read_record, sample_share
 from sparkugc.output.storage import Storage, open_storage
@@ -60,13 +61,23 @@ class Output:
 
 def existing_output(spark: SparkSession, settings: Settings) -> Output | None:
     """Checks the settings and writes nothing. None: it is in a database that has yet to be created."""
+    check_spark(spark)
     chosen = settings.output
+    if not (chosen.path or chosen.database):
+        raise InputError("output.path is not set. Name the folder that the tables are in, or an output.database.")
     if chosen.database and not chosen.path:
         check_connectors(spark, settings)
         _check_catalog(spark, chosen.database, chosen.format)
         if not spark.catalog.databaseExists(_quoted(chosen.database)):
             return None
     return open_output(spark, settings, may_create=False)
+
+
+def published_output(spark: SparkSession, settings: Settings) -> Output:
+    """For a command that reads the current lists."""
+    if not (output := existing_output(spark, settings)) or "recommendations" not in output.manifest().latest():
+        raise InputError("output: no lists are published there. Check output.path, or start with `sparkugc run`.")
+    return output
 
 
 def check_writable(spark: SparkSession, settings: Settings) -> None:

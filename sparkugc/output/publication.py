@@ -9,19 +9,23 @@ had got as far as current.json, move the catalog's `latest_` after it.
 import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from datetime import UTC, date, datetime, timedelta
 
+import pyarrow as pa
 from pyspark.sql import DataFrame
 from pyspark.sql.types import DataType, StructField
 
 from sparkugc.config.secrets import redact
+from sparkugc.data.build import micros
 from sparkugc.data.log import Axis
 from sparkugc.data.reading.faults import last_line
 from sparkugc.engine.spark import Rows
 from sparkugc.errors import GateError, InputError
-from sparkugc.output.layout import ITEM_FACTS, JOURNAL
+from sparkugc.output.layout import JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
 from sparkugc.output.output import Output
+from sparkugc.output.periods import Period, followed_by
 from sparkugc.output.runs import RunRecord, is_of_refresh
 from sparkugc.progress import log
 
@@ -37,8 +41,15 @@ class Publication:
         self.storage.write_table(rows, self.run.folder(table), run_id=self.run.run_id)
         self.tables.append(table)
 
-    def store_item_facts(self, rows: Rows) -> None:
-        self.storage.write_table(rows, self.run.folder(ITEM_FACTS))
+    def add_rows(self, table: str, rows: pa.Table) -> None:
+        """A few, which the driver holds."""
+        rows = rows.append_column("run_id", pa.repeat(self.run.run_id, len(rows)))
+        self.storage.write_rows(self.run.folder(f"{table}/part-00000.parquet"), rows)
+        self.tables.append(table)
+
+    def store(self, name: str, rows: Rows) -> None:
+        """Beside the run's tables, for later commands."""
+        self.storage.write_table(rows, self.run.folder(name))
 
     def rewrite(self, table: str, rows: DataFrame) -> None:
         """With rows that may be read from the table itself."""
@@ -86,6 +97,8 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
         _write_journal(output, run, changed, moved)
         table_writer.install(day, changed, after)
         record.write(table_writer, run, "published")
+        if (served := after.latest().get("recommendations")) and served.run_id == run.run_id:
+            after = replace(after, periods=_periods_with(output, after, run, record))
         after.write(storage, table_writer.describe)
         _point_latest(output, moved, after)
     except BaseException as error:
@@ -120,6 +133,23 @@ def _settle(output: Output, record: RunRecord, status: str, reason: str) -> None
         output.table_writer.install(run.run_date, journal["swapping"], committed)
         record.write(output.table_writer, run, status, reason)
     storage.delete(JOURNAL)
+
+
+def _periods_with(output: Output, manifest: Manifest, run: Entry, record: RunRecord) -> tuple[Period, ...]:
+    """With the period of this run's lists, which go into service now."""
+    periods = manifest.periods
+    if not (record.events_before and record.last_event_at):
+        return ()
+    is_past = (date.fromisoformat(run.run_date) + timedelta(days=1)).isoformat() < output.last_date
+    is_replay = is_past and all(period.is_replay for period in periods)
+    if is_replay and run.command == "exclude":
+        # Nothing says when in the replay it happened.
+        return periods
+    since = micros(record.events_before if is_replay else datetime.now(UTC))
+    # The last night may be run again, and would then grade from the night before it. A day covers any time zone.
+    graded = [day for day in manifest.night_dates() if day <= run.run_date][-2:-1]
+    keep_from = micros(datetime.fromisoformat(f"{graded[0]}T00:00Z") - timedelta(days=1)) if graded else 0
+    return followed_by(periods, Period(run.run_id, run.run_date, since, record.control or 0, is_replay), keep_from)
 
 
 def _differing(old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:

@@ -2,7 +2,7 @@
 
 import csv
 import re
-from typing import Any, TextIO
+from typing import TextIO
 
 from pyspark.errors import PySparkException
 from pyspark.sql import DataFrame
@@ -14,15 +14,22 @@ from sparkugc.engine.outages import unavailable
 from sparkugc.errors import InputError
 from sparkugc.output.layout import TABLES
 from sparkugc.output.output import Output
+from sparkugc.output.printing import print_rows
 
 MOST_TABLE_ROWS = 1000
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# By default Spark would leave out the nulls, and cut times to milliseconds.
+JSON_OPTIONS = {
+    "ignoreNullFields": "false",
+    "timestampFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSSXXX",
+    "timestampNTZFormat": "yyyy-MM-dd'T'HH:mm:ss.SSSSSS",
+}
 
 
 def print_query(output: Output, query: str, layout: str, out: TextIO) -> None:
     frame = query_tables(output, query)
     try:
-        (print_csv if layout == "csv" else print_table)(frame, out)
+        {"table": print_table, "csv": print_csv, "jsonl": print_json_lines}[layout](frame, out)
     except PySparkException as error:
         raise unavailable(error) or InputError(f"sql: {first_lines(error)}") from None
 
@@ -60,10 +67,7 @@ def query_tables(output: Output, query: str) -> DataFrame:
 
 def print_table(frame: DataFrame, out: TextIO) -> None:
     rows = _as_text(frame).head(MOST_TABLE_ROWS + 1)
-    lines = [[_printable(cell) for cell in row] for row in [frame.columns, *rows[:MOST_TABLE_ROWS]]]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in [lines[0], ["-" * width for width in widths], *lines[1:]]:
-        print("  ".join(map(str.ljust, line, widths, strict=True)).rstrip(), file=out)
+    print_rows(frame.columns, rows[:MOST_TABLE_ROWS], out)
     if len(rows) > MOST_TABLE_ROWS:
         print(f"(The first {MOST_TABLE_ROWS:,} rows. --format csv prints them all.)", file=out)
 
@@ -81,12 +85,11 @@ def print_csv(frame: DataFrame, out: TextIO) -> None:
         writer.writerow(cell if number else inert(cell) for cell, number in zip(row, is_number, strict=True))
 
 
+def print_json_lines(frame: DataFrame, out: TextIO) -> None:
+    for row in frame.select(F.to_json(F.struct("*"), JSON_OPTIONS)).toLocalIterator():
+        print(row[0], file=out)
+
+
 def _as_text(frame: DataFrame) -> DataFrame:
     numbered = frame.toDF(*(f"column{place}" for place in range(len(frame.columns))))
     return numbered.select(*(F.col(name).cast("string") for name in numbered.columns))
-
-
-def _printable(cell: Any) -> str:
-    """An id must not be able to steer the terminal."""
-    text = "NULL" if cell is None else str(cell)
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -11,6 +11,8 @@ from sparkugc.output.table_writers import TableWriter
 from sparkugc.progress import log
 
 REFRESHES_KEPT = 2
+# By a command that has not read the latest events, so that the next refresh can still grade them.
+UNGRADED_REFRESHES_KEPT = 4
 
 
 def remove_expired(output: Output, keep_days: int, just_published: Entry, replaced: Manifest) -> None:
@@ -61,11 +63,14 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
         log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)
 
 
-def remove_old_refreshes(output: Output) -> None:
-    """Those that are neither among the newest nor the last of their date. A reader may still be on the one before."""
-    manifest = output.manifest()
-    for run_id in set(manifest.refreshes[:-REFRESHES_KEPT]) - {entry.run_id for entry in manifest.entries()}:
+def remove_old_refreshes(output: Output, kept: int = REFRESHES_KEPT) -> None:
+    for run_id in old_refreshes(output.manifest(), kept):
         output.storage.delete(f"_runs/{run_id}")
+
+
+def old_refreshes(manifest: Manifest, kept: int = REFRESHES_KEPT) -> set[str]:
+    """Those that are neither among the newest nor the last of their date. A reader may still be on the one before."""
+    return set(manifest.refreshes[:-kept]) - {entry.run_id for entry in manifest.entries()}
 
 
 def _was_misdated(table_writer: TableWriter, run_id: str, day: str) -> bool:

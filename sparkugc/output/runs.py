@@ -34,6 +34,7 @@ COUNTED = (
     "restricted_items",
     "matched_audiences",
     "impressions",
+    "known_members",
 )
 SCHEMA = pa.schema(
     {
@@ -56,6 +57,7 @@ SCHEMA = pa.schema(
         "validation": FIGURES,
         "approximations": FIGURES,
         "last_event_at": TIME,
+        "control": pa.float64(),
     }
 )
 
@@ -72,6 +74,7 @@ class RunRecord:
     starting_model: str | None = None
     rolled_back_to: str | None = None
     resumed: bool = False
+    control: float | None = None
     counts: dict[str, int] = field(default_factory=dict)
     dropped: dict[str, int] = field(default_factory=dict)
     chosen: dict[str, float] = field(default_factory=dict)
@@ -83,6 +86,7 @@ class RunRecord:
         """For a run that publishes an earlier one's tables again: the gates hold later runs against these figures."""
         self.events_before, self.last_event_at = earlier["events_before"], earlier.get("last_event_at")
         self.model, self.starting_model = earlier["model"], earlier["starting_model"]
+        self.control = earlier.get("control")
         self.counts = {name: count for name in COUNTED if (count := sizes.get(name, earlier.get(name))) is not None}
         self.chosen, self.validation = dict(earlier["chosen"]), dict(earlier["validation"])
         self.approximations = dict(earlier.get("approximations") or {})

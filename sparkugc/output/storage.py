@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import tempfile
 import threading
 import time
 import uuid
@@ -97,9 +98,9 @@ class Storage(ABC):
     def check_lock(self) -> None:
         """Raise if the lock, which the caller took, has since gone to another run. Every change begins with this."""
 
+    @abstractmethod
     def check_writable(self) -> None:
-        """As far as that can be told without writing."""
-        return
+        """By writing a file, and deleting it."""
 
     def busy(self) -> OutputBusyError:
         return OutputBusyError(
@@ -161,8 +162,10 @@ class LocalStorage(Storage):
         return self.folder / name
 
     def check_writable(self) -> None:
-        if not os.access(self._existing, os.W_OK):
-            raise InputError(f"output.path: cannot write to {self._existing}.")
+        try:
+            tempfile.TemporaryFile(dir=self._existing).close()
+        except OSError as error:
+            raise _unwritable(self._existing, error) from None
 
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -210,9 +213,7 @@ class LocalStorage(Storage):
             self.folder.mkdir(parents=True, exist_ok=True)
             file, second = ((self.folder / name).open("a") for name in ("_lock", "_refresh_lock"))
         except OSError as error:
-            if is_disk_full(error) or unavailable(error):
-                raise
-            raise InputError(f"output.path: cannot write to {self.folder}: {error.strerror}.") from None
+            raise _unwritable(self.folder, error) from None
         with second, file:
             if not _took(second):
                 if is_refresh:
@@ -246,6 +247,14 @@ class HadoopStorage(Storage):
         self._files, self._hadoop = file_system, hadoop_classes(spark)
         self.renames_folders = root.toUri().getScheme() not in OBJECT_STORES
         self._lease: str | None = None
+
+    def check_writable(self) -> None:
+        name, is_new = f".probe-{uuid.uuid4().hex}", not self.exists("")
+        with explained("output.path"):
+            self._touch(name)
+            self.delete(name)
+            if is_new and not self.children(""):
+                self._files.delete(self._path(""), False)
 
     def exists(self, name: str) -> bool:
         return bool(self._files.exists(self._path(name)))
@@ -349,6 +358,12 @@ class HadoopStorage(Storage):
 
     def _path(self, name: str) -> Any:
         return self._hadoop.fs.Path(self.url(name))
+
+
+def _unwritable(folder: Path, error: OSError) -> Exception:
+    if is_disk_full(error) or unavailable(error):
+        return error
+    return InputError(f"output.path: cannot write to {folder}: {error.strerror}.")
 
 
 def _took(file: TextIO) -> bool:

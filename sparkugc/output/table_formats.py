@@ -5,8 +5,9 @@ from abc import abstractmethod
 from hashlib import sha256
 from typing import Any
 
-from pyspark.sql import DataFrame
+from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
+from pyspark.sql.types import StructType
 
 from sparkugc.data.reading.columns import backticked
 from sparkugc.engine.connectors import CLASSES
@@ -14,12 +15,15 @@ from sparkugc.engine.jvm import cut_delta_log, cut_iceberg_history, iceberg_tabl
 from sparkugc.engine.session import sql_settings, task_slots
 from sparkugc.errors import InputError
 from sparkugc.output.catalog import MARK, Catalog
+from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.storage import FILE_BY_FILE, Storage
 from sparkugc.output.table_writers import TableWriter, date_folder
+from sparkugc.progress import log
 
 # How long a query may go on reading a snapshot after it has been replaced. It ends before the next night.
 QUERY_HOURS = 12
+DELETES_METADATA = "write.metadata.delete-after-commit.enabled"
 
 
 class TableFormat(TableWriter):
@@ -55,28 +59,56 @@ class TableFormat(TableWriter):
         self._replace("runs", day, date_folder(self.records, day))
 
     def point_latest(self, table: str, run: Entry | None) -> None:
-        if self.catalog:
-            self.catalog.point_view(table, run)
+        if not (catalog := self.catalog):
+            return
+        if not self._copies_latest(table):
+            catalog.point_view(table, run)
+            return
+        catalog.drop_view(name := catalog.name(f"latest_{table}"))
+        if run is None or not catalog.exists(table):
+            self._drop(name)
+            return
+        with sql_settings(self.spark, FILE_BY_FILE):
+            rows = self.read(table).where(
+                (F.col("run_date") == F.lit(run.run_date).cast("date")) & (F.col("run_id") == run.run_id)
+            )
+            self._overwrite(name, rows, F.lit(True))
 
     def read(self, table: str) -> DataFrame:
         return self.spark.table(self.names.name(table))
 
-    def _own(self, *tables: str) -> list[str]:
-        """The names in SQL of those that exist and that a run wrote. A database may hold others' of the same names."""
-        names = (self.names.name(table) for table in tables if self.names.exists(table))
-        return list(filter(self.names.is_marked, names))
+    def _own(self, table: str) -> list[str]:
+        """The names in SQL of the table and its latest_, if a run wrote them. A database may hold others' too."""
+        tables = (table, f"latest_{table}") if self.catalog else (table,)
+        names = (self.names.name(each) for each in tables if self.names.exists(each))
+        return [
+            name for name in names if self.names.is_marked(name) and not (self.catalog and self.catalog.is_view(name))
+        ]
 
     def _replace(self, table: str, day: str, folder: str) -> None:
-        name, run_date = self.names.name(table), F.lit(day).cast("date")
+        run_date = F.lit(day).cast("date")
         with sql_settings(self.spark, FILE_BY_FILE):
-            rows = self.storage.read_table(folder, all_dates=table == "runs")
-            self.names.fit(name, rows.schema, self.using, **self.properties)
-            given = {column: F.col(column) for column in rows.columns} | {"run_date": run_date}
-            columns = (
-                given.get(field.name, F.lit(None).cast(field.dataType)).alias(field.name)
-                for field in self.read(table).schema
-            )
-            rows.select(*columns).writeTo(name).overwrite(F.col("run_date") == run_date)
+            rows = self.storage.read_table(folder, all_dates=table == "runs").withColumn("run_date", run_date)
+            self._overwrite(self.names.name(table), rows, F.col("run_date") == run_date)
+
+    def _overwrite(self, name: str, rows: DataFrame, replaced: Column) -> None:
+        """S3 Tables and Glue's REST catalog cannot create a table and fill it in one step."""
+        self._fit(name, rows.drop("run_date").schema)
+        columns = (
+            F.col(field.name) if field.name in rows.columns else F.lit(None).cast(field.dataType).alias(field.name)
+            for field in self.spark.table(name).schema
+        )
+        rows.select(*columns).writeTo(name).overwrite(replaced)
+
+    def _fit(self, name: str, schema: StructType) -> None:
+        self.names.fit(name, schema, self.using, **self.properties)
+
+    def _drop(self, name: str) -> None:
+        self.spark.sql(f"DROP TABLE IF EXISTS {name}")
+
+    def _copies_latest(self, table: str) -> bool:
+        """Other engines cannot read Spark's views, so the latest lists are a table."""
+        return table in LIST_TABLES
 
     @abstractmethod
     def _by_path(self) -> Catalog: ...
@@ -116,23 +148,21 @@ class Delta(TableFormat):
         self._vacuum(table, 0)
 
     def erase_history(self, table: str) -> None:
-        if not self._own(table):
-            return
         self.drop_history(table)
-        # The commit that wrote the present files also describes those that it removed, so another must follow it.
-        self.spark.sql(f"ALTER TABLE {self.names.name(table)} SET TBLPROPERTIES ('{MARK}' = 'true')")
-        cut_delta_log(self.spark, self.spark.sql(f"DESCRIBE DETAIL {self.names.name(table)}").collect()[0].location)
+        for name in self._own(table):
+            # The commit that wrote the present files also describes those that it removed, so another must follow it.
+            self.spark.sql(f"ALTER TABLE {name} SET TBLPROPERTIES ('{MARK}' = 'true')")
+            cut_delta_log(self.spark, self.spark.sql(f"DESCRIBE DETAIL {name}").collect()[0].location)
 
     def _vacuum(self, table: str, hours: int) -> None:
-        if not self._own(table):
-            return
         settings = {
             "spark.databricks.delta.retentionDurationCheck.enabled": "false",
             # Otherwise 10,000 tasks list the table's few folders.
             "spark.sql.sources.parallelPartitionDiscovery.parallelism": str(task_slots(self.spark)),
         }
         with sql_settings(self.spark, settings):
-            self.spark.sql(f"VACUUM {self.names.name(table)} RETAIN {hours} HOURS")
+            for name in self._own(table):
+                self.spark.sql(f"VACUUM {name} RETAIN {hours} HOURS")
 
     def _by_path(self) -> Catalog:
         return DeltaPaths(self.storage)
@@ -144,30 +174,13 @@ class Iceberg(TableFormat):
         # Otherwise all of a date's rows would be shuffled into one task, out of their order.
         "write.distribution-mode": "none",
         "write.metadata.metrics.default": "full",
-        "write.metadata.delete-after-commit.enabled": "true",
     }
-
-    def point_latest(self, table: str, run: Entry | None) -> None:
-        """A table, since not every Iceberg catalog has views."""
-        if not self.catalog:
-            return
-        name = self.catalog.name(f"latest_{table}")
-        if run is None or not self.catalog.exists(table):
-            self.spark.sql(f"DROP TABLE IF EXISTS {name} PURGE")
-            return
-        rows = self.read(table).where(
-            (F.col("run_date") == F.lit(run.run_date).cast("date")) & (F.col("run_id") == run.run_id)
-        )
-        writer = rows.writeTo(name).using(self.using)
-        for key, value in (self.properties | {MARK: "true"}).items():
-            writer = writer.tableProperty(key, value)
-        writer.createOrReplace()
 
     def describe(self, table: str) -> dict[str, Any]:
         return {"snapshot": iceberg_table(self.spark, self.names.name(table)).currentSnapshot().snapshotId()}
 
     def purge(self, table: str) -> None:
-        for name in self._own(table, f"latest_{table}"):
+        for name in filter(self._may_delete_files, self._own(table)):
             found = iceberg_table(self.spark, name)
             # A file goes only with the snapshot that removed it, and the last snapshot always stays.
             found.newAppend().commit()
@@ -180,13 +193,33 @@ class Iceberg(TableFormat):
                 found.expireSnapshots().expireOlderThan(max(made)).commit()
 
     def drop_history(self, table: str) -> None:
-        for name in self._own(table, f"latest_{table}"):
+        for name in filter(self._may_delete_files, self._own(table)):
             found = iceberg_table(self.spark, name)
             found.expireSnapshots().expireOlderThan(int(1000 * time.time())).commit()
 
     def erase_history(self, table: str) -> None:
-        for name in self._own(table, f"latest_{table}"):
-            cut_iceberg_history(self.spark, name)
+        for name in self._own(table):
+            if self._may_delete_files(name):
+                cut_iceberg_history(self.spark, name)
+            else:
+                log.warning("%s has gc.enabled = false, so its old files stay until the catalog collects them.", name)
+
+    def _may_delete_files(self, name: str) -> bool:
+        """Nessie forbids it, since its other branches may use them."""
+        return str(iceberg_table(self.spark, name).properties().get("gc.enabled")).lower() != "false"
+
+    def _fit(self, name: str, schema: StructType) -> None:
+        super()._fit(name, schema)
+        if self._may_delete_files(name) and not iceberg_table(self.spark, name).properties().get(DELETES_METADATA):
+            self.spark.sql(f"ALTER TABLE {name} SET TBLPROPERTIES ('{DELETES_METADATA}' = 'true')")
+
+    def _drop(self, name: str) -> None:
+        if self.spark.catalog.tableExists(name):
+            self.spark.sql(f"DROP TABLE {name} {'PURGE' if self._may_delete_files(name) else ''}")
+
+    def _copies_latest(self, table: str) -> bool:
+        """Not every Iceberg catalog has views."""
+        return True
 
     def _by_path(self) -> Catalog:
         """Iceberg creates tables only through a catalog, so the folder becomes one for this session."""

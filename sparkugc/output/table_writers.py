@@ -8,6 +8,7 @@ from pyspark.sql import DataFrame
 
 from sparkugc.errors import InputError
 from sparkugc.output.catalog import Catalog
+from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.storage import Storage
 
@@ -89,8 +90,28 @@ class Folders(TableWriter):
             self._register("runs", day, {other: date_folder("runs", other) for other in days})
 
     def point_latest(self, table: str, run: Entry | None) -> None:
-        if self.catalog:
-            self.catalog.point_view(table, run)
+        """For lists it is a table with one partition, since other engines cannot read Spark's views."""
+        if not (catalog := self.catalog):
+            return
+        if table not in LIST_TABLES:
+            catalog.point_view(table, run)
+            return
+        catalog.drop_view(name := catalog.name(f"latest_{table}"))
+        if run is None:
+            catalog.sql(f"DROP TABLE IF EXISTS {name}")
+            return
+        folder = run.folder(table)
+        catalog.fit(name, self.storage.read_table(folder).schema, "parquet", self.storage.url(table))
+        held = [row[0].partition("=")[2] for row in catalog.sql(f"SHOW PARTITIONS {name}").collect()]
+        # Adding one partition and dropping another would show two runs for a moment, or none.
+        self._locate(name, day := next(iter(held), run.run_date), folder)
+        if day != run.run_date:
+            catalog.sql(
+                f"ALTER TABLE {name} PARTITION (run_date = {{}}) RENAME TO PARTITION (run_date = {{}})",
+                day,
+                run.run_date,
+            )
+        self.spark.catalog.refreshTable(name)
 
     def read(self, table: str) -> DataFrame:
         return self.storage.read_table(table, all_dates=True)
@@ -128,12 +149,16 @@ class Folders(TableWriter):
             return
         catalog.fit(name, storage.read_table(folders[day]).schema, "parquet", storage.url(table))
         for each in folders if is_new else [day]:
-            for change in (
-                "ADD IF NOT EXISTS PARTITION (run_date = {}) LOCATION {}",
-                "PARTITION (run_date = {}) SET LOCATION {}",
-            ):
-                catalog.sql(f"ALTER TABLE {name} {change}", each, storage.url(folders[each]))
+            self._locate(name, each, folders[each])
         self.spark.catalog.refreshTable(name)
+
+    def _locate(self, name: str, day: str, folder: str) -> None:
+        assert self.catalog
+        for change in (
+            "ADD IF NOT EXISTS PARTITION (run_date = {}) LOCATION {}",
+            "PARTITION (run_date = {}) SET LOCATION {}",
+        ):
+            self.catalog.sql(f"ALTER TABLE {name} {change}", day, self.storage.url(folder))
 
 
 def date_folder(table: str, day: str) -> str:

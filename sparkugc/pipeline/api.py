@@ -39,6 +39,7 @@ from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
 from sparkugc.pipeline.stored_models import to_stored
 from sparkugc.progress import Progress, log
 from sparkugc.retrieval.ranker import Ranker
+from sparkugc.retrieval.scan import Order
 
 # Their libraries take seconds to import, which the nightly job should not pay.
 lazy from sparkugc.evaluation.comparison import Comparison, compare_models
@@ -73,7 +74,7 @@ class Community:
 
         Where an earlier run `had_members`, it is for the gates to refuse memberships that no longer match anything.
         """
-        self.settings = settings if isinstance(settings, Settings) else parse_settings(settings or {})
+        self.settings = parse_settings(settings or {})
         zone = self.settings.timezone
         self.date = local_date(at, zone) if at else run_date(date, zone)
         self.cut = at or start_of(self.date, zone)
@@ -87,6 +88,7 @@ class Community:
             with self.progress.stage("read"):
                 self.inputs = inputs or read_inputs(spark, self.settings, self._given)
                 wanted = without_dropped(self._frames, self.inputs, self.settings, micros(self.cut))
+                self.indexed_items = wanted.items
                 dataset = build_dataset(self._engine.scope("read"), self._frames, wanted, self.settings, self.cut)
                 if not had_members:
                     refuse_unmatched(dataset.counts)
@@ -233,6 +235,7 @@ class Community:
         """What the tables so far have counted and estimated."""
         record.approximations = self.approximations
         record.counts |= self.features.counts
+        record.control = self.settings.experiment.control or None
 
     @property
     def _counting(self) -> NaiveBayes:
@@ -263,7 +266,8 @@ class Community:
         if name == "recommended_creators":
             ranker = recommender_for(self.model.name).creator_ranker(self.model, self.features, self.settings)
             return tables.recommended_creators(dataset, ranker, chosen.creators or 0)
-        return tables.recommendations(dataset, self.ranker, chosen, self.served.get(name))
+        order = Order.of(chosen, self.settings.experiment.control)
+        return tables.recommendations(dataset, self.ranker, order, self.served.get(name))
 
     def close(self) -> None:
         self._engine.close()

@@ -1,6 +1,6 @@
 """`backfill`: the nightly job for a range of dates, in one application."""
 
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from datetime import date, timedelta
 
@@ -11,6 +11,7 @@ from sparkugc.errors import GateError, InputError
 from sparkugc.output.manifest import Manifest
 from sparkugc.output.output import existing_output
 from sparkugc.pipeline import night as pipeline
+from sparkugc.pipeline.export import export_lists, servers
 from sparkugc.progress import log
 
 
@@ -28,18 +29,26 @@ def backfill(last_night: pipeline.Night, first: date, dry_run: bool) -> None:
             wanted.append(day)
         if dry_run:
             print(day, "run" if is_due else "skip: finished")
-    if dry_run or not wanted:
-        log.info("%d date(s) to run.", len(wanted))
+    log.info("%d date(s) to run.", len(wanted))
+    if dry_run:
         return
     refusals = []
-    with closing(Frames(spark, settings.broadcast_rows)) as frames:
-        inputs = held_inputs(frames, inputs, settings)
+    with closing(Frames(spark, settings.broadcast_rows)) as frames, ExitStack() as at_last:
+        # Once for all dates. Even if none is left, since only the export may have failed.
+        at_last.callback(_export, last_night)
+        inputs = held_inputs(frames, inputs, settings) if wanted else inputs
         for day in wanted:
             try:
-                pipeline.run(replace(last_night, day=day, inputs=inputs))
+                pipeline.run(replace(last_night, day=day, inputs=inputs, exports=False))
             except GateError as error:
                 # One bad day in the past is no reason to leave the later ones undone.
                 refusals.append(f"{day}: {error}")
                 log.warning(refusals[-1])
     if refusals:
         raise GateError("\n".join(refusals))
+
+
+def _export(night: pipeline.Night) -> None:
+    if servers(night.settings) and (output := existing_output(night.spark, night.settings)):
+        with output.storage.lock():
+            export_lists(output, night.settings)

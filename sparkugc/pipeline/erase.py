@@ -23,7 +23,7 @@ from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.output.erasure import Erased, erase_from_tables
 from sparkugc.output.erasure_of_texts import erase_from_records, erase_from_reports
-from sparkugc.output.layout import ERASURE, ITEM_FACTS, JOURNAL, LIST_TABLES, TABLES
+from sparkugc.output.layout import ERASURE, GRADES, ITEM_FACTS, JOURNAL, LIST_TABLES, SITE_REPORT, TABLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.model_store import add_rows
 from sparkugc.output.output import Output, existing_output
@@ -34,6 +34,7 @@ from sparkugc.output.storage import Storage
 from sparkugc.output.table_writers import STAGING
 from sparkugc.output.workspace import FOLDER as WORK
 from sparkugc.pipeline.bans import current_bans
+from sparkugc.pipeline.export import export_lists
 from sparkugc.progress import log
 
 NOTE = f"{ERASURE}/items.json"
@@ -43,7 +44,7 @@ def erase(
     settings: Mapping[str, Any] | Settings, *, dry_run: bool = False, spark: SparkSession | None = None
 ) -> dict[str, int]:
     """Gives how many stored rows have gone or changed, by table."""
-    settings = settings if isinstance(settings, Settings) else parse_settings(settings)
+    settings = parse_settings(settings)
     if not settings.input.erased_users:
         raise InputError("input.erased_users is not set. Name the table whose user_id column says whom to erase.")
     output = existing_output(spark or SparkSession.active(), settings)
@@ -61,8 +62,8 @@ def erase(
         if not dry_run:
             storage.write(NOTE, json.dumps(erased.items.to_pylist()).encode())
             _mark_in_models(storage, folders, erased)
-            for scratch in (WORK, STAGING):
-                storage.delete(scratch)
+            for disposable in (WORK, STAGING, SITE_REPORT):
+                storage.delete(disposable)
         changed, counts = erase_from_tables(storage, folders, erased, dry_run), Counter[str]()
         for folder, rows in changed.items():
             counts[folder.split("/", 2)[2]] += rows
@@ -74,6 +75,9 @@ def erase(
             _install_again(output, None if is_resumed else changed)
             record.counts, record.dropped = {"erased_users": len(erased.users)}, dict(counts)
             record.write(output.table_writer, entry, "published")
+            # `report` takes no lock, and may have written it again meanwhile.
+            storage.delete(SITE_REPORT)
+            export_lists(output, settings)
             storage.delete(ERASURE)
     if doubt and not (counts or is_resumed):
         raise doubt
@@ -86,8 +90,10 @@ def _table_folders(storage: Storage) -> Iterator[str]:
     def inside(folder: str) -> list[str]:
         return [f"{folder}/{name}" for name in storage.children(folder) if "." not in name]
 
-    for run in filter(RUN_ID.fullmatch, storage.children("_runs")):
-        for folder in inside(f"_runs/{run}"):
+    for run in (
+        f"{top}/{name}" for top in ("_runs", GRADES) for name in filter(RUN_ID.fullmatch, storage.children(top))
+    ):
+        for folder in inside(run):
             # A run whose removal was cut short leaves empty folders, and an object store may show them anyway.
             tables = inside(folder) if folder.endswith(f"/{MODEL}") else [folder]
             yield from (each for each in tables if any(name.endswith(".parquet") for name in storage.children(each)))

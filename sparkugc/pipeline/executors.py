@@ -1,43 +1,28 @@
 """What only a task can tell, since the driver seldom has the executors' hardware or their Python."""
 
 import platform
-from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
-from threading import Thread
+from importlib.util import find_spec
 from typing import Any
 
 from pyspark.sql import SparkSession
 
 from sparkugc.config.schema import Settings
 from sparkugc.data.reading.faults import last_line
-from sparkugc.engine.blocks import Block, message, read_message
 from sparkugc.engine.devices import has_gpu
 from sparkugc.engine.outages import unavailable
+from sparkugc.engine.probes import ask
 from sparkugc.engine.session import task_slots
-from sparkugc.engine.spark import SparkEngine
-from sparkugc.engine.tasks import Batches
 from sparkugc.errors import InputError
 from sparkugc.features.text_vectors import PROBE, TextModel
 from sparkugc.models.factors.equations import factor_model_of
 
-LIBRARIES = ("sparkugc", "torch", "numba", "faiss-cpu", "numpy", "pyarrow", "scipy")
-
-
-def start_workers(spark: SparkSession) -> None:
-    """While the driver lists the input. Whatever fails here fails again in the first stage, which reports it."""
-
-    def first_task() -> None:
-        with suppress(Exception):
-            _ask(spark, int, 1)
-
-    if spark.conf.get("spark.python.daemon.module", None):
-        Thread(target=first_task, daemon=True).start()
+LIBRARIES = ("sparkugc", "torch", "numba", "numpy", "pyarrow", "scipy")
 
 
 def check_device(spark: SparkSession, settings: Settings) -> None:
-    if settings.train.device == "cuda" and factor_model_of(settings.model.name) and not all(_ask(spark, has_gpu, 1)):
+    if settings.train.device == "cuda" and factor_model_of(settings.model.name) and not all(ask(spark, has_gpu, 1)):
         raise InputError('train.device is "cuda", but a task found no GPU. Use "auto" or "cpu".')
 
 
@@ -45,7 +30,7 @@ def probe_text_model(spark: SparkSession, settings: Settings) -> list[int] | Non
     """The text model's vector of a fixed sentence, from a task, which thereby shows that it can load the model."""
     if not (name := settings.content.model):
         return None
-    (answer,) = _ask(spark, partial(_probe, TextModel(name, settings.train.device)), 1)
+    (answer,) = ask(spark, partial(_probe, TextModel(name, settings.train.device)), 1)
     if "error" in answer:
         raise InputError(f"content.model: a task cannot load {name!r}. {answer['error']}")
     return answer["vector"]
@@ -53,7 +38,7 @@ def probe_text_model(spark: SparkSession, settings: Settings) -> list[int] | Non
 
 def executors_environment(spark: SparkSession) -> dict[str, str]:
     try:
-        answers = _ask(spark, _describe_environment, task_slots(spark))
+        answers = ask(spark, _describe_environment, task_slots(spark))
     except Exception as error:
         raise unavailable(error) or InputError(
             f"A task could not run sparkugc: {last_line(error)}\nEvery executor needs a Python in which it is "
@@ -66,18 +51,6 @@ def executors_environment(spark: SparkSession) -> dict[str, str]:
                 "Install the same release."
             )
     return dict(answers[0])
-
-
-def _ask(spark: SparkSession, question: Callable[[], Any], tasks: int) -> list[Any]:
-    engine = SparkEngine(spark)
-    answers = engine.keep("answers", engine.read(partial(_answer, question), spark.range(0, tasks, 1, tasks)))
-    engine.close()
-    return list(map(read_message, answers.reports))
-
-
-def _answer(question: Callable[[], Any], task: int, batches: Batches) -> Iterator[Block]:
-    for _ in batches:
-        yield message("answer", question(), task)
 
 
 def _probe(model: TextModel) -> dict[str, Any]:
@@ -96,4 +69,6 @@ def _describe_environment() -> dict[str, str]:
     import torch
 
     found = {"Python": platform.python_version(), **{name: version(name) for name in LIBRARIES}}
+    # Its distribution has several names, and on macOS importing it beside torch can crash the process.
+    found["faiss"] = "present" if find_spec("faiss") else "missing"
     return found | {"GPUs": str(torch.cuda.device_count())}

@@ -39,6 +39,7 @@ SOURCE_SIZES = {
 UNMATCHED = {
     "restricted_items": "input.items.audience is empty for every item",
     "matched_audiences": "input.memberships names none of the items' audiences",
+    "known_members": "input.memberships names no known user_id",
 }
 # A few bans that end are no broken export.
 FEWEST_LOST_ROWS = 5
@@ -76,6 +77,14 @@ def check_sources(sizes: Mapping[str, int], newest: Record, current: Record, gat
     for count, fault in UNMATCHED.items():
         if sizes.get(count) == 0 and current.get(count) and gates.empty_rules:
             yield f"gates.empty_rules: {fault}, unlike in run {current['run_id']}."
+
+
+def as_accepted(night: Record, served: Record, gates: Gates) -> Record:
+    """The night's record, with the sizes to which `--force` has let a source shrink since."""
+    counts = (count for count, _ in SOURCE_SIZES.values() if served.get(count) is not None)
+    return {**served, **night} | {
+        each: served[each] for each in counts if _has_shrunk(served[each], night.get(each) or 0, gates)
+    }
 
 
 def check_new_events(record: RunRecord, earlier: Record, of_model: Mapping[str, int], gates: Gates) -> Iterator[str]:

@@ -15,6 +15,7 @@ from pyspark.sql import DataFrame, SparkSession
 from sparkugc.config.schema import Settings
 from sparkugc.data.build import micros
 from sparkugc.data.reading.inputs import Inputs
+from sparkugc.engine.connectors import warn_of_object_store
 from sparkugc.engine.outages import is_disk_full
 from sparkugc.engine.session import again_if_lost
 from sparkugc.engine.spark import Table
@@ -22,7 +23,6 @@ from sparkugc.engine.stores import finish_deleting
 from sparkugc.errors import InputError, TrainingError
 from sparkugc.features.cache import FEATURE_TABLES
 from sparkugc.models.registry import recommender_for
-from sparkugc.models.tables import item_facts
 from sparkugc.output.layout import JOURNAL, TABLES
 from sparkugc.output.manifest import MODEL, SIDE_COMMANDS, Entry, Manifest
 from sparkugc.output.model_store import load_model, store_model
@@ -34,6 +34,9 @@ from sparkugc.output.workspace import Workspace
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.api import Community
 from sparkugc.pipeline.executors import check_device
+from sparkugc.pipeline.export import exporting
+from sparkugc.pipeline.grading import add_outcomes, remove_used_grades
+from sparkugc.pipeline.item_tables import store_item_facts, store_titles
 from sparkugc.pipeline.refresh import Refresh, publish_refresh, refreshed_at
 from sparkugc.pipeline.stored_models import start_from, to_stored, use_model, use_text_vectors
 from sparkugc.pipeline.takedown import apply_new_bans, remove_excluded, taking_down_if_refused
@@ -53,12 +56,14 @@ class Night:
     day: date
     force: bool = False
     inputs: Inputs | None = None  # already read, for several dates
+    exports: bool = True
 
 
 @again_if_lost
 def run(night: Night) -> None:
     with started("run", night) as this:
         this.check_input()
+        this.grade_and_store_titles()
         this.train()
         this.publish_lists()
 
@@ -80,6 +85,7 @@ def train(night: Night) -> None:
 def recommend(night: Night) -> None:
     with started("recommend", night) as this:
         this.check_input()
+        this.grade_and_store_titles()
         assert this.origin
         stored = load_model(this.publication.storage, this.origin)
         log.info("Using the %s model of %s, from run %s.", stored.name, this.origin.run_date, this.origin.run_id)
@@ -181,9 +187,14 @@ class Run:
         for table in tables:
             self._in_turn(partial(self._add, table, self.community.rows(table)))
 
-    def store_item_facts(self) -> None:
-        if self.community.inputs.items is not None:
-            self._in_turn(partial(self.publication.store_item_facts, item_facts(self.community.dataset)))
+    def add_beside(self, add: Callable[[Publication, Community], None]) -> None:
+        self._in_turn(partial(add, self.publication, self.community))
+
+    def grade_and_store_titles(self) -> None:
+        """Both read the input again, so they come before training, during which the site may overwrite it."""
+        self.add_beside(store_titles)
+        if self.community.dataset.log.has_times:
+            self.add_beside(add_outcomes)
 
     def finish_writing(self) -> None:
         for write in self.writes:
@@ -230,8 +241,12 @@ def started(command: str, night: Night) -> Iterator[Run]:
             create_database(spark, settings)
         output = found or open_output(spark, settings)
         storage = output.storage
+        if not storage.renames_folders:
+            warn_of_object_store(spark, settings, storage.root)
         if not in_use:
             stack.enter_context(storage.lock())
+        if night.exports:
+            stack.enter_context(exporting(output, settings))
         with taking_down_if_refused(output, settings), publishing(output, entry, record) as publication:
             this = Run(night, community, publication, record, ThreadPoolExecutor(1))
             publication.check_id_types(community.dataset.id_types)
@@ -241,7 +256,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
                 with community.progress.stage("checkpoint"):
                     community.work_in(workspace)
                 try:
-                    this.store_item_facts()
+                    this.add_beside(store_item_facts)
                     yield this
                     this.finish_writing()
                 finally:
@@ -254,6 +269,8 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     workspace.clear()
                 raise
         workspace.clear()
+        if "outcomes" in publication.tables:
+            remove_used_grades(output, micros(community.cut))
         served_at = refreshed_at(output, publication.before, entry.run_date)
         try:
             if "recommendations" in publication.tables and (served_at or this.has_lost_rows):

@@ -10,7 +10,7 @@ from sparkugc.config.schema import Settings
 from sparkugc.data.build import micros
 from sparkugc.data.condensed import read_since
 from sparkugc.data.reading.inputs import Inputs
-from sparkugc.errors import InputError
+from sparkugc.errors import InputError, SpellingError
 from sparkugc.output.model_store import StoredModel
 from sparkugc.pipeline.executors import check_device
 from sparkugc.pipeline.stored_models import TextVectors, use_model
@@ -48,7 +48,12 @@ def refreshed(
     lacks_items = needs_all_items and "dropped_items" in stored.tables
     is_usable = stored.log and stored.log["cut"] <= micros(at) and not lacks_items
     if is_usable and (inputs := read_since(spark, settings, given, stored.log, stored.tables)):
-        community = opened(inputs)
+        try:
+            community = opened(inputs)
+        except SpellingError:
+            # The condensed log lacks the excluded users and the old items, so a rule's id may only seem misspelt.
+            log.info("A rule names an id that resembles another, so the log is read whole.")
+            return opened(None)
         if not (stored.log["shows_dropped"] and community.ranker.may_run_short):
             return community
         community.close()

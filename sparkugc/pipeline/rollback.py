@@ -15,15 +15,16 @@ from sparkugc.data.rules import excluded_hashes
 from sparkugc.engine.frames import Frames
 from sparkugc.engine.spark import as_frame
 from sparkugc.errors import InputError
-from sparkugc.output.layout import TABLES
+from sparkugc.output.layout import ITEM_FACTS, TABLES, TITLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.model_store import load_model, store_model
 from sparkugc.output.output import Output, open_output
 from sparkugc.output.publication import publishing
-from sparkugc.output.runs import new_run, read_record, recorded_runs
+from sparkugc.output.runs import is_of_refresh, new_run, read_record, recorded_runs
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.bans import current_bans, item_facts
-from sparkugc.pipeline.takedown import remove_excluded, taking_down_if_refused, without_banned
+from sparkugc.pipeline.export import exporting
+from sparkugc.pipeline.takedown import carry_over, remove_excluded, taking_down_if_refused, without_banned
 from sparkugc.progress import log
 
 
@@ -32,7 +33,7 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
     output = open_output(spark, settings, may_create=False)
     storage, target = output.storage, _find(output, run_id)
     entry, record = new_run("rollback", settings, date.fromisoformat(target.run_date))
-    with storage.lock(), closing(Frames(spark, settings.broadcast_rows)) as frames:
+    with storage.lock(), exporting(output, settings), closing(Frames(spark, settings.broadcast_rows)) as frames:
         lists = storage.read_table(target.folder("recommendations"))
         bans = current_bans(frames, settings, [lists])
         rules, sizes = bans.rules, bans.rules.counts() | bans.item_counts()
@@ -60,16 +61,28 @@ def rollback(spark: SparkSession, settings: Settings, run_id: str, force: bool) 
             for table in filter(stored.__contains__, TABLES):
                 publication.add(table, without_banned(storage.read_table(target.folder(table)), table, bans))
             if bans.listed:
-                publication.store_item_facts(bans.without_excluded(item_facts(bans.listed)))
+                publication.store(ITEM_FACTS, bans.without_excluded(item_facts(bans.listed)))
+            carry_over(publication, target, bans, TITLES)
             gates.enforce(gates.check_written_lists(publication, record, restored, settings.gates), force)
-            if MODEL in stored:
-                model = load_model(storage, target)
+            if origin := target if MODEL in stored else _replaced_model(output, target, restored):
+                model = load_model(storage, origin)
                 tables = {
                     name: bans.without_excluded(as_frame(rows).drop("run_id")) for name, rows in model.tables.items()
                 }
                 hashes = excluded_hashes(rules, bans.listed) if model.log else {}
                 store_model(publication, replace(model, tables=with_excluded(spark, tables, hashes)))
         remove_excluded(output, settings, entry, force)
+
+
+def _replaced_model(output: Output, target: Entry, record: gates.Record) -> Entry | None:
+    """The model that a refresh ranked with, if its date has got another since. The next refresh would use that."""
+    used, newest = (
+        Entry(record["starting_model"], target.run_date, "run"),
+        output.manifest().newest(MODEL, target.run_date),
+    )
+    if not is_of_refresh(output.table_writer, target.run_id, target.run_date) or not newest:
+        return None
+    return used if used.run_id != newest.run_id and output.storage.children(used.folder(MODEL)) else None
 
 
 def _find(output: Output, run_id: str) -> Entry:

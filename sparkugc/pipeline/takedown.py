@@ -16,11 +16,11 @@ from sparkugc.data.reading.rule_sources import BANS, EXCLUSIONS
 from sparkugc.data.reading.sources import files_of
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import GateError, InputError
-from sparkugc.output.layout import ITEM_FACTS, LIST_TABLES
+from sparkugc.output.layout import ITEM_FACTS, LIST_TABLES, TITLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.output import Output
 from sparkugc.output.publication import Publication, publishing
-from sparkugc.output.retention import remove_old_refreshes
+from sparkugc.output.retention import UNGRADED_REFRESHES_KEPT, remove_old_refreshes
 from sparkugc.output.runs import RunRecord, new_run, read_record
 from sparkugc.pipeline import gates
 from sparkugc.pipeline.bans import Bans, current_bans, digests
@@ -30,6 +30,13 @@ from sparkugc.progress import log
 
 def without_banned(frame: DataFrame, table: str, bans: Bans) -> DataFrame:
     return eligible_rows(frame, table, bans) if table in LIST_TABLES else bans.without_excluded(frame)
+
+
+def carry_over(publication: Publication, run: Entry, bans: Bans, *names: str) -> None:
+    """What an earlier run has stored of its items, to one that publishes its lists again."""
+    for name in names:
+        if publication.storage.children(run.folder(name)):
+            publication.store(name, bans.without_excluded(publication.storage.read_table(run.folder(name))))
 
 
 def apply_new_bans(publication: Publication, settings: Settings, read: Inputs, dataset: Dataset, cut: int) -> bool:
@@ -60,7 +67,7 @@ def taking_down_if_refused(output: Output, settings: Settings) -> Iterator[None]
         yield
     except GateError as refusal:
         try:
-            _take_down(output, settings)
+            take_down(output, settings)
         except InputError as error:
             raise GateError(f"{refusal}\nToday's rules could not be applied to the served lists: {error}") from None
         raise
@@ -102,7 +109,8 @@ def _publish_without_excluded(
             gates.enforce(gates.check_written_lists(publication, record, original, settings.gates), force)
 
 
-def _take_down(output: Output, settings: Settings) -> None:
+def take_down(output: Output, settings: Settings) -> None:
+    """Out of the served lists. The caller holds the lock."""
     storage, latest = output.storage, output.manifest().latest()
     if not (served := latest.get("recommendations")) or not any(getattr(settings.input, name) for name in BANS):
         return
@@ -119,15 +127,15 @@ def _take_down(output: Output, settings: Settings) -> None:
             with _publishing_again(output, settings, served, bans) as (publication, _):
                 for name, rows in (lists | changed).items():
                     publication.add(name, rows)
-            remove_old_refreshes(output)
+            remove_old_refreshes(output, UNGRADED_REFRESHES_KEPT)
 
 
 def _distrusts_items(output: Output, settings: Settings, bans: Bans) -> bool:
-    """Whether the gates would refuse the items table, be it against the served lists or the last night's."""
-    manifest, counts = output.manifest(), bans.item_counts()
-    runs = {each.latest().get("recommendations") for each in (manifest, manifest.without_refreshes())}
-    records = (read_record(output.table_writer, run) for run in runs)
-    return any(any(gates.check_sources(counts, last, last, settings.gates)) for last in records)
+    """Whether the gates would refuse the items table in a refresh."""
+    manifests = (manifest := output.manifest()).without_refreshes(), manifest
+    night, served = (read_record(output.table_writer, each.latest().get("recommendations")) for each in manifests)
+    last = gates.as_accepted(night, served, settings.gates)
+    return any(gates.check_sources(bans.item_counts(), last, served, settings.gates))
 
 
 def _changed(frames: Frames, lists: Mapping[str, DataFrame], bans: Bans) -> dict[str, DataFrame]:
@@ -147,6 +155,5 @@ def _publishing_again(
     entry, record = new_run("exclude", settings, date.fromisoformat(run.run_date))
     record.inherit(read_record(output.table_writer, run), {})
     with publishing(output, entry, record) as publication:
-        if output.storage.exists(run.folder(ITEM_FACTS)):
-            publication.store_item_facts(bans.without_excluded(output.storage.read_table(run.folder(ITEM_FACTS))))
+        carry_over(publication, run, bans, ITEM_FACTS, TITLES)
         yield publication, record

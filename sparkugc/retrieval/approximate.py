@@ -1,5 +1,6 @@
 """Whether a run retrieves approximately, and the stage that builds its indexes."""
 
+import sys
 from collections.abc import Iterator
 from functools import partial
 
@@ -55,6 +56,7 @@ def _index(tried: Shared, top_n: int, groups: int, group: int, inbox: list[Block
     yield Block(group, "items", group, items)
     # Each audience's own items are searched exactly.
     items = select_rows(items, is_public(items))
-    if len(users["length"]) >= 2 and len(items["item"]):
+    # On macOS, torch and FAISS each bring an OpenMP runtime, and a worker that loads both can crash.
+    if len(users["length"]) >= 2 and len(items["item"]) and sys.platform != "darwin":
         rows = np.repeat(np.arange(len(users["length"])), users["length"])
         yield from index_block(Trial(users["vector"], rows, users["item"], top_n, groups), group, items)

@@ -10,6 +10,7 @@ import pyarrow as pa
 from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Arrays, select_rows, stacked
 from sparkugc.engine.engine import Blocks
+from sparkugc.retrieval.control import CONTROL, control_fractions, control_groups
 from sparkugc.retrieval.copies import copy_groups, with_served_lists
 from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_groups
 
@@ -42,14 +43,18 @@ class Ranker:
 
 def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
     """user_id, rank, item_id, creator_id, score, source, and where there is one, because_item_id or feed_group."""
-    catalogue, everyone, names = ranking.load_catalogue(), Audience.of(partition), ["fallback", *ranking.sources]
+    catalogue, everyone, names = (
+        ranking.load_catalogue(),
+        Audience.of(partition),
+        ["fallback", *ranking.sources, CONTROL],
+    )
     if order.active_days:
         everyone = with_served_lists(everyone, partition, order.active_days, catalogue, names)
     sources = pa.array(names)
     groups = everyone.users["groups"].shape[1] if "groups" in everyone.users else 0
     ids = ["item_id", "creator_id", "feed_group"] if groups else ["item_id", "creator_id"]
     for audience in ranking.batches(order.top_n * max(groups, 1), everyone, partition):
-        listed = _listed(ranking.scorer, order, audience, catalogue)
+        listed = _listed(ranking, order, audience, catalogue)
         rows = listed | {
             "user_id": audience.users["user_id"].take(listed["row"]),
             "source": sources.take(listed["source"]),
@@ -59,13 +64,18 @@ def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[
         yield rows | ids_of(listed["item"], catalogue, ids)
 
 
-def _listed(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
-    if "served" not in audience.rows:
-        pieces = list(rank_groups(scorer, order, audience, catalogue))
-    else:
-        is_copied, pieces = audience.rows["served"].lengths > 0, []
-        for chosen, make in ((~is_copied, partial(rank_groups, scorer)), (is_copied, copy_groups)):
-            if len(rows := np.flatnonzero(chosen)):
-                pieces += [each | {"row": rows[each["row"]]} for each in make(order, audience.take(rows), catalogue)]
+def _listed(ranking: Ranking, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+    nobody, pieces = np.zeros(len(audience), bool), list[Arrays]()
+    is_control = control_fractions(audience.users["user_id"]) < order.control if order.control else nobody
+    is_copied = (audience.rows["served"].lengths > 0) & ~is_control if "served" in audience.rows else nobody
+    for chosen, make in (
+        (~is_copied & ~is_control, partial(rank_groups, ranking.scorer)),
+        (is_copied, copy_groups),
+        (is_control, partial(control_groups, 1 + len(ranking.sources))),
+    ):
+        if chosen.all():
+            pieces += make(order, audience, catalogue)
+        elif len(rows := np.flatnonzero(chosen)):
+            pieces += [each | {"row": rows[each["row"]]} for each in make(order, audience.take(rows), catalogue)]
     listed = stacked(pieces)
     return select_rows(listed, np.argsort(listed["row"], kind="stable")) if len(pieces) > 1 else listed

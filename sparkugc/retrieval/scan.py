@@ -184,10 +184,11 @@ class Order:
     cap: int = 0  # of one creator's items in a list. 0: none.
     explain: bool = False
     active_days: float | None = None  # a user who has been idle for longer keeps the list that is being served
+    control: float = 0  # the share of the users who get the trending list
 
     @classmethod
-    def of(cls, chosen: "Recommend") -> "Order":
-        return cls(chosen.top_n, chosen.max_per_creator or 0, chosen.explain)
+    def of(cls, chosen: "Recommend", control: float = 0) -> "Order":
+        return cls(chosen.top_n, chosen.max_per_creator or 0, chosen.explain, control=control)
 
 
 def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:

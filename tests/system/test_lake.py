@@ -2,12 +2,13 @@
 
 import json
 import shutil
+import subprocess
 import sys
 
 import duckdb
 import pytest
 import tomli_w
-from commands import command
+from commands import command, latest
 from logs import forum
 from processes import QUICK_JVM, ROOT, finish, free_port, is_listening, running, wait_until
 from traces import delete_from_input, erased, named_log, traces
@@ -17,7 +18,7 @@ from sparkugc.engine.connectors import DELTA_PROPERTIES, S3_PROPERTIES
 from sparkugc.engine.jvm import hadoop_path
 from sparkugc.engine.session import start_spark
 from sparkugc.engine.versions import PACKAGES, spark_line
-from sparkugc.output import storage, table_formats
+from sparkugc.output import storage, table_formats, table_writers
 from sparkugc.output.manifest import Manifest
 from sparkugc.output.output import open_output
 from sparkugc.output.query import query_tables
@@ -86,6 +87,9 @@ def spark(s3, tmp_path_factory):
         "spark.sql.catalog.ice.type": "hadoop",
         "spark.sql.catalog.ice.warehouse": f"{folder}/ice",
     }
+    # As Nessie's tables are.
+    iceberg_catalog |= {name.replace(".ice", ".nogc"): value for name, value in iceberg_catalog.items()}
+    iceberg_catalog["spark.sql.catalog.nogc.table-override.gc.enabled"] = "false"
     return start_spark(
         {
             "spark.jars": ",".join(JARS),
@@ -259,6 +263,55 @@ def test_a_store_or_a_metastore_that_is_down_gives_status_1_in_a_few_lines(s3, t
             assert job.wait() == 1, log.read_text()[-3000:]
         told = log.read_text().partition("sparkugc: ")[2]
         assert ("did not answer" in told, len(told.splitlines())) == (True, 3), log.read_text()[-3000:]
+
+
+def test_on_s3_files_are_committed_without_a_copy(spark):
+    store = storage.open_storage(spark, "s3a://lake/committed")
+    store.write_table(spark.range(3), "rows")
+    assert json.loads(store.read("rows/_SUCCESS"))["committer"] == "magic"
+    assert store.read_table("rows").count() == 3
+
+
+@pytest.mark.parametrize("table_format", ["parquet", "delta"])
+def test_an_earlier_releases_view_of_the_latest_lists_becomes_a_table(spark, tmp_path, monkeypatch, table_format):
+    conf, name = (
+        configuration(tmp_path, format=table_format, database=f"old_{table_format}"),
+        f"old_{table_format}.latest_fallback",
+    )
+    with monkeypatch.context() as patch:
+        for module in (table_formats, table_writers):
+            patch.setattr(module, "LIST_TABLES", {})
+        assert command("run", conf, date=DAYS[0]) == 0
+    assert spark.catalog.getTable(name).tableType == "VIEW"
+    before = spark.table(name).schema
+    assert command("run", conf, date=DAYS[1]) == 0
+    assert spark.catalog.getTable(name).tableType != "VIEW"
+    assert (spark.table(name).dtypes, str(spark.table(name).head().run_date)) == (
+        spark.createDataFrame([], before).dtypes,
+        DAYS[1],
+    )
+
+
+def test_duckdb_gets_the_current_lists_from_delta(spark, tmp_path):
+    conf = configuration(tmp_path, format="delta", path=str(out := tmp_path / "out"), keep_days=6)
+    for day in DAYS[:2]:
+        assert command("run", conf, date=day) == 0
+    (extension,) = (ROOT / "build/duckdb").rglob("delta.duckdb_extension")
+    query = f"""LOAD '{extension}'; SELECT user_id, rank, item_id FROM delta_scan('{out}/recommendations')
+    WHERE run_id = (SELECT tables.recommendations.run_id FROM '{out}/current.json') ORDER BY ALL"""
+    program = "import duckdb, json, sys; print(json.dumps(duckdb.execute(sys.argv[1]).fetchall()))"
+    found = json.loads(subprocess.check_output([ROOT / "build/duckdb/bin/python", "-c", program, query]))
+    assert found == latest(out, "recommendations")[["user_id", "rank", "item_id"]].values.tolist()
+
+
+@ICEBERG
+def test_an_iceberg_catalog_that_forbids_deleting_files_takes_retention_and_an_erasure(spark, tmp_path, capsys):
+    conf = configuration(tmp_path, format="iceberg", database="nogc.branched", path=str(tmp_path / "out"), keep_days=1)
+    assert command("run", conf, date=DAYS[0], recommend__creators=2) == command("run", conf, date=DAYS[1]) == 0
+    assert command("erase", conf, **erased(tmp_path, 7)) == 0
+    assert "stay until the catalog collects them" in capsys.readouterr().err
+    assert spark.table("nogc.branched.latest_recommendations").where("user_id IN (7, 8)").count() in (1, 2, 3)
+    assert "delete-after-commit" not in str(spark.sql("SHOW TBLPROPERTIES nogc.branched.fallback").collect())
 
 
 def test_on_s3_a_rewritten_file_is_read_anew(spark):

@@ -20,7 +20,7 @@ UNREADABLE = re.compile(
     r"\[(FAILED_READ_FILE|CANNOT_READ_FILE_FOOTER|MALFORMED_|PARQUET_TYPE_ILLEGAL|INVALID_PARAMETER_VALUE)"
     r"|\[(INVALID_DATETIME_PATTERN|INCONSISTENT_BEHAVIOR_CROSS_VERSION)|(Illegal|Unknown) pattern"
     r"|is not a Parquet file|No FileSystem for scheme|URISyntaxException|ClassNotFoundException: Class .*FileSystem"
-    r"|AccessDeniedException|UnknownStoreException|UnsupportedCharsetException|UnsupportedEncodingException"
+    r"|Access(Denied|Control)Exception|UnknownStoreException|UnsupportedCharsetException|UnsupportedEncodingException"
     r"|Not in GZIP format|not a gzip file|Unexpected end of input stream|Conflicting (directory|partition)"
 )
 

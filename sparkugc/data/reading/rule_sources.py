@@ -35,7 +35,7 @@ def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: Data
                 ids = (id_column(frame, column, setting).cast("string").alias(column) for column in columns)
                 # A membership that cannot be read grants nothing.
                 is_droppable = name == "memberships" and MALFORMED in frame.columns
-                rows = frame.where(F.col(MALFORMED).isNull()) if is_droppable else _whole(frame, setting)
+                rows = frame.where(F.col(MALFORMED).isNull()) if is_droppable else whole_rows(frame, setting)
                 pieces.append(rows.select(*ids))
         typed = {column: as_type(column, item if column == "item_id" else user) for column in columns}
         typed |= {"audience": key_of(F.col("audience")).alias("audience")} if "audience" in typed else {}
@@ -48,7 +48,7 @@ def read_preferences(frames: list[DataFrame]) -> DataFrame:
     setting = "input.preferences"
     with explained(setting):
         pieces = (
-            _whole(frame, setting).select(
+            whole_rows(frame, setting).select(
                 id_column(frame, "user_id", setting).cast("string").alias("user_id"),
                 require_column(frame, "smoothing", setting).cast("string").alias("text"),
             )
@@ -70,7 +70,7 @@ def read_preferences(frames: list[DataFrame]) -> DataFrame:
     return by_user.select("user_id", "smoothing")
 
 
-def _whole(frame: DataFrame, setting: str) -> DataFrame:
+def whole_rows(frame: DataFrame, setting: str) -> DataFrame:
     """For a table of which no row may be lost: a ban that is not read would be a leak."""
     if MALFORMED not in frame.columns:
         return frame

@@ -1,8 +1,8 @@
-<!-- The jars that the system tests load. `make test-lake` copies those of each profile to a folder in build/jars. -->
+<!-- The connectors' jars for each line of Spark. The Docker image holds those of the newest, and the system tests load them. -->
 <project xmlns="http://maven.apache.org/POM/4.0.0">
   <modelVersion>4.0.0</modelVersion>
   <groupId>sparkugc</groupId>
-  <artifactId>test-jars</artifactId>
+  <artifactId>connectors</artifactId>
   <version>0</version>
   <packaging>pom</packaging>
 
@@ -19,6 +19,17 @@
           <groupId>org.apache.hadoop</groupId>
           <artifactId>hadoop-aws</artifactId>
           <version>3.5.0</version>
+        </dependency>
+        <dependency>
+          <groupId>org.apache.spark</groupId>
+          <artifactId>spark-hadoop-cloud_2.13</artifactId>
+          <version>4.3.0</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
         </dependency>
       </dependencies>
     </profile>
@@ -40,12 +51,23 @@
           <artifactId>hadoop-aws</artifactId>
           <version>3.4.2</version>
         </dependency>
+        <dependency>
+          <groupId>org.apache.spark</groupId>
+          <artifactId>spark-hadoop-cloud_2.13</artifactId>
+          <version>4.1.4</version>
+          <exclusions>
+            <exclusion>
+              <groupId>*</groupId>
+              <artifactId>*</artifactId>
+            </exclusion>
+          </exclusions>
+        </dependency>
       </dependencies>
     </profile>
   </profiles>
 
   <build>
-    <directory>${project.basedir}/../../build/maven</directory>
+    <directory>${project.basedir}/../build/maven</directory>
     <plugins>
       <plugin>
         <artifactId>maven-enforcer-plugin</artifactId>
@@ -77,7 +99,7 @@
             <configuration>
               <!-- Spark brings the rest. -->
               <includeScope>runtime</includeScope>
-              <includeGroupIds>io.delta,io.unitycatalog,org.apache.iceberg,org.apache.hadoop,software.amazon</includeGroupIds>
+              <includeGroupIds>io.delta,io.unitycatalog,org.apache.iceberg,org.apache.hadoop,org.apache.spark,software.amazon</includeGroupIds>
               <excludeArtifactIds>hadoop-client-api,hadoop-client-runtime</excludeArtifactIds>
             </configuration>
           </execution>

@@ -1,0 +1,23 @@
+"""`compile`: the numeric loops to machine code, ahead of the first run. It needs neither Spark nor Java."""
+
+import os
+from argparse import Namespace
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from sparkugc.config.schema import Settings
+from sparkugc.engine.code_cache import PORTABLE
+from sparkugc.engine.signatures import compile_loop, recorded
+from sparkugc.progress import log
+
+# Each one imports torch, and more of them would mostly wait for the loops that all others call.
+MOST_PROCESSES = 8
+
+
+def main(options: Namespace, settings: Settings) -> None:
+    if options.portable:
+        os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"] = PORTABLE
+    log.info("Compiling %d loops.", len(loops := recorded()))
+    with ProcessPoolExecutor(min(os.process_cpu_count() or 1, MOST_PROCESSES), get_context("spawn")) as pool:
+        list(pool.map(compile_loop, loops, loops.values()))
+    log.info("Compiled.")
