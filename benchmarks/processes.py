@@ -40,7 +40,7 @@ class Measured:
     def print_stages(self):
         """Stages that ran beside each other share their other figures."""
         print(
-            f"  {'':<26}{'seconds':>8}",
+            f"  {'':<48}{'seconds':>8}",
             *(f"{name + ' MB':>11}" for name in (*KINDS, "shuffle", "disk")),
             f"{'jobs':>11}",
         )
@@ -48,7 +48,7 @@ class Measured:
             disk = max((size for at, size in self.disk if start <= at <= end + DISK_SECONDS), default=0) >> 20
             jobs = sum(start <= at < end for at in self.jobs)
             figures = (f"{size:>11,}" for size in (*self.peaks(start, end), self.shuffled(start, end), disk, jobs))
-            print(f"  {name:<26}{min(end - start, self.seconds):>8.1f}", *figures)
+            print(f"  {name:<48}{min(end - start, self.seconds):>8.1f}", *figures)
 
 
 def event_log(folder):
@@ -69,7 +69,7 @@ def measure(arguments, events=None, scratch=()):
         found.printed += line
         if os.environ.get("VERBOSE"):
             print(line, end="", file=sys.stderr)
-        if done := re.search(r" ([\w /]+): done in (.*) s", line):
+        if done := re.search(r"\d\d (.+): done in (.*) s", line):
             found.stages.append((done[1], time.time() - float(done[2]), time.time()))
     if job.wait():
         sys.exit(found.printed[-5000:])

@@ -1,4 +1,4 @@
-"""spark-submit jobs/check.py CONF.toml"""
+"""spark-submit jobs/check.py CONF.toml [--date YYYY-MM-DD] [--set key=value]..."""
 
 import sys
 

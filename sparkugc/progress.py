@@ -12,9 +12,41 @@ from contextlib import contextmanager
 from tqdm import tqdm
 
 log = logging.getLogger("sparkugc")
+stage_log = log.getChild("stages")
 
 REDRAW_SECONDS = 0.5
 BAR = "{desc}: {bar:20} {n} of {total} tasks, {elapsed}"
+# What a stage does, by its name in `runs.stage_seconds`.
+ACTIVITIES = {
+    "read": "reading the input",
+    "index": "numbering users and items",
+    "checkpoint": "saving the indexed log",
+    "read model": "reading the stored model",
+    "popularity": "counting each item's consumers",
+    "coverage": "computing user coverage",
+    "role_similarity": "computing role similarity",
+    "cooccurrence": "counting co-occurrence",
+    "trending": "finding trending items",
+    "embed": "embedding the texts",
+    "content": "describing the items' content",
+    "train": "training",
+    "earlier_factors": "ABCPRec without the last days",
+    "earlier_panel": "co-occurrence without the last days",
+    "aged_popularity": "popularity without the held-out pairs",
+    "factors": "ABCPRec",
+    "reranker": "the reranker",
+    "pool": "choosing the pool of candidates",
+    "condense": "condensing the log for refreshes",
+    "recommend": "ranking and writing the lists",
+    "write model": "storing the model",
+    "outcomes": "grading the served lists",
+    "grade": "grading an earlier refresh's lists",
+}
+
+
+def activity(stage: str) -> str:
+    parts = (ACTIVITIES.get(part, part.replace("write ", "writing ")) for part in stage.split("/"))
+    return ", ".join(parts)
 
 
 class Progress:
@@ -41,11 +73,11 @@ class Progress:
         # Of the stages inside another, only the main ones are worth a line.
         if self._count_tasks and name.count("/") < 2:
             self.seconds[name] = self.seconds.get(name, 0) + elapsed
-            log.info("%s: done in %.1f s", name, elapsed)
+            stage_log.info("%s: done in %.1f s", activity(name), elapsed)
 
     def _draw(self, name: str, finished: threading.Event) -> None:
         assert self._count_tasks
-        with tqdm(desc=name, total=1, bar_format=BAR, leave=False) as bar:
+        with tqdm(desc=activity(name), total=1, bar_format=BAR, leave=False) as bar:
             while not finished.wait(REDRAW_SECONDS):
                 done, total = self._count_tasks()
                 if total:

@@ -198,7 +198,7 @@ def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_its_lists(tmp_
 
     demo = run(sys.executable, "-m", "sparkugc", "demo")
     assert min(demo.stdout.count("chess-post-"), demo.stdout.count("baking-post-")) >= 4
-    assert "train: done" in demo.stderr
+    assert "training: done" in demo.stderr
     assert "pandas" not in demo.stderr
     out = tmp_path / "sparkugc-demo/output"
     first = latest(out, "recommendations")

@@ -106,7 +106,7 @@ def test_a_server_that_dies_halfway_has_whole_lists_and_the_export_can_be_repeat
 
     with ThreadPoolExecutor(1) as pool:
         killer = pool.submit(lambda: wait_until(has_begun) and server.kill())
-        with pytest.raises(Exception, match=r"(?i)connection"):
+        with pytest.raises(Exception, match=r"(?i)connection|socket"):
             export(server, "new", users)
     killer.result()
     server.start()

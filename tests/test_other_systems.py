@@ -41,7 +41,7 @@ def test_a_query_on_a_table_switches_the_metastore_on(query, needs_metastore):
 
 
 def test_a_port_and_a_kerberos_name_are_no_password(tmp_path):
-    (conf := tmp_path / "conf.toml").write_text("")
+    (conf := tmp_path / "conf.toml").write_text("input.interactions.path = 'log'")
     path = "hdfs://nn:8020/user/alice@CORP.COM/x"
     assert load_settings(conf, [f"output.path={path}"]).output.path == redact(path) == path
     for secret in ("s3a://key:12/secret@bucket/x", "ftp://alice:8020secret@host/x"):

@@ -18,6 +18,7 @@ def test_each_stage_has_one_line_and_on_a_terminal_a_bar(monkeypatch, caplog, is
         deadline = time.monotonic() + (10 if is_terminal else 0.05)
         while "3 of 8" not in screen.getvalue() and time.monotonic() < deadline:
             time.sleep(0.01)
-    assert [message.split(":")[0] for message in caplog.messages] == list(stages.seconds) == ["train/factors", "train"]
+    assert [message.split(":")[0] for message in caplog.messages] == ["training, ABCPRec", "training"]
+    assert list(stages.seconds) == ["train/factors", "train"]
     assert ("3 of 8 tasks" in screen.getvalue()) == is_terminal
-    assert "factors" not in screen.getvalue()
+    assert "ABCPRec" not in screen.getvalue()

@@ -11,6 +11,7 @@ from sparkugc.pipeline.cost import estimate_seconds, scaled_seconds
 from sparkugc.pipeline.executors import check_device, executors_environment
 from sparkugc.pipeline.export import check_servers
 from sparkugc.pipeline.night import read_community
+from sparkugc.progress import activity
 
 
 def main(options: Namespace, settings: Settings) -> None:
@@ -37,4 +38,4 @@ def main(options: Namespace, settings: Settings) -> None:
             print(f"A cold run on {slots} task slots takes about:")
             estimated = estimate_seconds(dataset.log, settings, slots)
         for stage, seconds in (estimated | {"read": community.progress.seconds["read"]}).items():
-            print(f"  {stage:<24}{seconds:>8,.0f} s")
+            print(f"  {activity(stage):<44}{seconds:>8,.0f} s")

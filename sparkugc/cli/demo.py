@@ -1,5 +1,6 @@
 """A small generated community, some nights and a refresh on it, some queries, and the report."""
 
+import logging
 import shlex
 import sys
 from argparse import Namespace
@@ -22,6 +23,7 @@ from sparkugc.pipeline.backfill import backfill
 from sparkugc.pipeline.night import Night
 from sparkugc.pipeline.refresh import Refresh, refresh
 from sparkugc.pipeline.report import report
+from sparkugc.progress import stage_log
 
 USERS, ITEMS, EVENTS, DAYS = 400, 1600, 16_000, 60
 # Each night grades the lists of the one before.
@@ -81,6 +83,8 @@ def main(options: Namespace, settings: Settings) -> None:
 
     settings = load_settings(conf)
     spark = start_session(settings, FOR_TRAINING)
+    # Five runs' stages would bury the lists.
+    stage_log.setLevel(logging.WARNING)
     # So that the refresh has some hours to catch up on, even just after midnight.
     last = (now - timedelta(hours=6)).date()
     backfill(Night(spark, settings, last, force=True), last - timedelta(days=NIGHTS - 1), dry_run=False)

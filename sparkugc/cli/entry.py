@@ -13,7 +13,7 @@ from sparkugc.config.schema import Output, Settings
 from sparkugc.config.secrets import redact
 from sparkugc.engine.outages import disk_full, is_disk_full, unavailable
 from sparkugc.errors import SparkugcError
-from sparkugc.progress import BarAwareHandler, log
+from sparkugc.progress import BarAwareHandler, log, stage_log
 lazy from sparkugc.engine.session import has_jvm_ended
 
 # Spark's messages may quote a whole query.
@@ -26,6 +26,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     handler.setFormatter(RedactingFormatter("%(asctime)s %(message)s", "%H:%M:%S"))
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
+    stage_log.setLevel(logging.NOTSET)
     try:
         if "conf" in options:
             settings = load_settings(options.conf, options.set)

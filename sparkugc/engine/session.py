@@ -7,12 +7,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import wraps
+from itertools import filterfalse
 from pathlib import Path
 from subprocess import TimeoutExpired
+from threading import Thread
 from typing import Any
 
 import psutil
 from pyspark import SparkConf, SparkContext
+from pyspark.errors import PySparkRuntimeError
+from pyspark.java_gateway import launch_gateway
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.engine.daemon import PRELOADED
@@ -35,6 +39,9 @@ JVM_OPTIONS = (
     "-XX:+AlwaysTenure "
     # Arrow would check the bounds of each value twice.
     "-Darrow.enable_unsafe_memory_access=true"
+)
+START_UP_NOISE = re.compile(
+    rb"WARNING: (Using incubator modules|package sun\.\S+ not in)|Setting default log level|To adjust logging level"
 )
 MOST_YOUNG_MB = 768
 KEPT_BY_MALLOC = str(2**30)
@@ -66,8 +73,9 @@ def start_spark(
     an embedded one start with the `preloaded` modules.
     """
     check_classic(properties)
+    is_embedded = not SparkSession.getActiveSession() and "PYSPARK_GATEWAY_PORT" not in os.environ
     if not SparkSession.getActiveSession():
-        if "PYSPARK_GATEWAY_PORT" in os.environ:
+        if not is_embedded:
             SparkContext._ensure_initialized()
             given = dict(SparkConf().getAll())
         else:
@@ -80,9 +88,34 @@ def start_spark(
     # PySpark logs each failed query as JSON with a stack trace, before it raises the exception.
     for name in ("DataFrameQueryContextLogger", "SQLQueryContextLogger"):
         logging.getLogger(name).disabled = True
+    if is_embedded and not SparkContext._gateway:
+        _launch_jvm(properties)
     spark = SparkSession.builder.config(map=dict(properties)).getOrCreate()
     check_spark(spark)
     return spark
+
+
+def _launch_jvm(properties: Mapping[str, str]) -> None:
+    """As PySpark would, but without the lines that every start prints and no option turns off."""
+    reading, writing = os.pipe()
+
+    def forward() -> None:
+        with open(reading, "rb") as lines:
+            for line in filterfalse(START_UP_NOISE.match, lines):
+                os.write(2, line)
+
+    (forwarder := Thread(target=forward, daemon=True)).start()
+    conf = SparkConf(loadDefaults=False).setAll(list(properties.items()))
+    try:
+        try:
+            gateway = launch_gateway(conf, {"stderr": writing})  # type: ignore[no-untyped-call]
+        finally:
+            os.close(writing)
+    except PySparkRuntimeError:
+        # Its last words say why it did not start.
+        forwarder.join(1)
+        raise
+    SparkContext._ensure_initialized(gateway=gateway)
 
 
 def _embedded_properties(given: Mapping[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ import pytest
 from manual import PAGES, ROOT, opening_example
 from processes import ENVIRONMENT
 
+JVM_NOISE = re.compile("WARN|log level")
 # What each example's output must show.
 SHOWN = {
     "content.md": r"because_title[\s\S]+chess-post",
@@ -27,6 +28,7 @@ SHOWN = {
 def shell(script, folder):
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=ENVIRONMENT, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
+    assert "spark-submit" in script.partition("#")[0] or "python" in script or not JVM_NOISE.search(done.stderr)
     return done.stdout
 
 

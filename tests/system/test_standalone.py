@@ -116,10 +116,10 @@ def test_executors_killed_during_training_and_scoring_change_nothing(cluster, tm
     with running(submit(url, conf, tmp_path / "out", sys.executable), log, cwd=tmp_path) as job:
         wait_until(lambda: list(tmp_path.glob("out/_work/*/train/epoch_1.json")) or job.poll() is not None, 300)
         kill_executor(workers[0])
-        assert "train: done" not in log.read_text()
+        assert "training: done" not in log.read_text()
         wait_until(lambda: list(tmp_path.glob("out/_runs/*/recommendations")) or job.poll() is not None, 300)
         kill_executor(workers[1])
-        assert "recommend: done" not in log.read_text()
+        assert "the lists: done" not in log.read_text()
         assert job.wait() == 0, log.read_text()[-4000:]
     assert log.read_text().count("Lost executor") >= 2
     assert_same_tables(tmp_path / "out", tmp_path / "local")
