@@ -198,8 +198,9 @@ def test_the_demo_runs_on_embedded_spark_and_spark_submit_repeats_its_lists(tmp_
 
     demo = run(sys.executable, "-m", "sparkugc", "demo")
     assert min(demo.stdout.count("chess-post-"), demo.stdout.count("baking-post-")) >= 4
-    assert "training: done" in demo.stderr
-    assert "pandas" not in demo.stderr
+    # Every line is the job's own, with its time.
+    assert {line[2] for line in demo.stderr.splitlines()} == {":"}
+    assert "were in their own top 10" in (tmp_path / "sparkugc-demo/output/reports/site.html").read_text()
     out = tmp_path / "sparkugc-demo/output"
     first = latest(out, "recommendations")
     run(

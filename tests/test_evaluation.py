@@ -242,6 +242,7 @@ def test_the_exhibits_of_the_log_equal_their_definitions(spark):
         assert shared[name] == [bars[bar] for bar in range(11)]
 
 
+@pytest.mark.slow
 def test_auc_against_a_sample_of_the_items_is_close_to_the_exact_one(spark, monkeypatch):
     monkeypatch.setattr("sparkugc.evaluation.variants.MOST_EXACT_SCORES", 0)
     monkeypatch.setattr("sparkugc.evaluation.variants.FEWEST_AUC_ITEMS", 200)

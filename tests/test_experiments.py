@@ -104,6 +104,7 @@ def test_evaluate_publishes_its_table_and_a_report_and_leaves_the_lists_current(
     assert HOSTILE in drawn.itertext()
 
 
+@pytest.mark.slow
 def test_four_test_users_are_counted_everywhere_and_get_no_verdict_and_no_tuning(tmp_path, capsys):
     log = planted(users=80, items=320).log()
     # User 0 is tested on two days, and the day between them is empty. The last event is the tuning day's.
@@ -162,6 +163,7 @@ def test_tune_writes_settings_that_run_takes_and_keeps_each_models_own(tmp_path)
     assert command("run", out / "tuned.toml") == 0
 
 
+@pytest.mark.slow
 def test_the_search_covers_each_models_settings_within_its_budget(spark):
     frames = planted(users=60, items=120).log().frames(spark)
     settings = {"train": {"max_epochs": 3, "l2": 1.0}, "naive_bayes": {"smoothing": 0.0}, "model": {"dimensions": 8}}
@@ -214,6 +216,7 @@ def filtered_site():
     return items, [*kept, *kept, *dropped], kept
 
 
+@pytest.mark.slow
 def test_the_papers_recipe_filters_the_log_and_evaluates(spark, tmp_path):
     items, events, kept = filtered_site()
     (tmp_path / "data").mkdir()

@@ -97,6 +97,7 @@ def test_any_source_that_has_lost_most_of_its_rows_is_named_with_both_counts(sou
     assert not list(gates.check_sources({count: now}, last, last, Gates(max_rows_drop=1.0)))
 
 
+@pytest.mark.slow
 def test_broken_exports_are_refused_after_a_good_night_and_a_rolling_window_is_not(spark, tmp_path, capsys):
     log, brief = forum(users=80, days=40, posts_a_day=8, events_a_day=120), "[model]\nname = 'popularity'"
     times, end = log.events.timestamp, pd.Timestamp(CUT)

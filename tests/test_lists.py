@@ -100,6 +100,7 @@ def test_lists_are_the_top_of_the_published_vectors_and_find_planted_tastes(spar
     assert np.mean(lists.user_id % Planted.TASTES == lists.item_id % Planted.TASTES) > 0.9
 
 
+@pytest.mark.slow
 def test_row_order_file_layout_and_broadcasting_change_nothing(spark):
     log = planted(users=120, items=240).log()
     shuffled = Log(log.events.sample(frac=1, random_state=0), log.items[::-1])

@@ -174,7 +174,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path, capsys):
     before = sorted(tmp_path.rglob("*"))
     assert command("check", conf) == 0
     told = capsys.readouterr().out
-    assert all(word in told for word in ("torch", "60 users", "own_item", "train", "pool", "recommend"))
+    assert all(word in told for word in ("torch", "60 users", "own_item", "training", "pool", "the lists"))
     assert command("check", conf, output__format="delta") == 2
     assert f"--packages io.delta:delta-spark_{spark_line()}_2.13:" in capsys.readouterr().err
     assert command("check", conf, input__items__path="s3a://bucket/items") == 2
@@ -187,6 +187,7 @@ def test_check_describes_the_run_and_writes_nothing(tmp_path, capsys):
     assert sorted(tmp_path.rglob("*")) == sorted([*before, tmp_path / "table", tmp_path / "table/_delta_log"])
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_from_its_last_round_unless_the_input_has_changed(tmp_path, monkeypatch):
     log, out, day = planted(users=60, items=120).log(), tmp_path / "out", "2024-01-01"
     brief = BRIEF.replace("epochs = 2", "epochs = 4\npartitions = 2")
@@ -224,6 +225,7 @@ def test_a_stopped_run_resumes_from_its_last_round_unless_the_input_has_changed(
 
 
 @pytest.mark.usefixtures("as_a_large_log")
+@pytest.mark.slow
 def test_a_store_that_only_spark_can_reach_gives_the_tables_of_a_local_disk_also_after_a_stop(tmp_path, monkeypatch):
     log, record, found = forum(users=60, days=8), Workspace.record, []
 

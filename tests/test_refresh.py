@@ -128,6 +128,7 @@ def test_the_rules_apply_as_they_are_now_and_a_late_row_counts(site):
     pd.testing.assert_frame_equal(served(out), lists)
 
 
+@pytest.mark.slow
 def test_a_refresh_does_not_forget_the_mornings_events(site, capsys):
     conf, _, _ = site
     assert refresh(conf) == 0
@@ -219,6 +220,7 @@ def test_refreshes_beside_the_nights(site, capsys):
     pd.testing.assert_frame_equal(served(out, "item_vectors"), vectors)
 
 
+@pytest.mark.slow
 def test_a_night_takes_out_what_was_banned_while_it_ran(site, monkeypatch):
     conf, out, _ = site
     blocked, finish = served(out, "fallback").item_id[0], night.Run.finish_writing
@@ -332,6 +334,7 @@ def test_the_python_api_refreshes_like_the_command(spark, site):
     assert lists[PAIR].values.tolist() == served(out)[PAIR].values.tolist()
 
 
+@pytest.mark.slow
 def test_all_day_is_what_the_refreshes_would_have_served(spark, site):
     conf, out, log = site
     firsts = log.events.sort_values("timestamp").drop_duplicates(PAIR).merge(log.items)
@@ -383,3 +386,20 @@ def test_a_ban_of_bob_beside_a_user_with_a_capital_stops_no_refresh(spark, tmp_p
     conf, ban = by_day(log, tmp_path, "[model]\nname = 'trending'"), rule(tmp_path, "excluded_users", user_id=["bob"])
     assert command("run", conf, date=DAY, **ban) == refresh(conf, **ban) == 0
     assert {"bob", "Bob"} & set(served(tmp_path / "out").user_id) == {"Bob"}
+
+
+@pytest.mark.slow
+def test_a_window_and_undated_items_give_the_nights_lists_at_midnight(spark, tmp_path, capsys):
+    log = forum(days=8, users=60, events_a_day=120)
+    log.items = log.items.drop(columns="created_at")
+    conf, out = by_day(log, tmp_path, "[model]\nname = 'trending'\n[train]\nwindow_days = 3"), tmp_path / "out"
+    assert command("run", conf, date=DAY) == refresh(conf, DAY) == 0
+    assert "read whole" not in capsys.readouterr().err
+    pd.testing.assert_frame_equal(served(out), lists_on_night(out), atol=1e-3)
+    assert refresh(conf) == 0
+    assert served(out).merge(log.events[log.events.timestamp < NOON][PAIR]).empty
+
+
+def lists_on_night(out):
+    lists = pd.read_parquet(out / current(out)["model"]["path"] / "../recommendations").drop(columns="run_id")
+    return lists.sort_values(["user_id", "rank"], ignore_index=True)

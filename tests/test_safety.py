@@ -17,13 +17,14 @@ from logs import forum
 from pyspark.errors import AnalysisException
 
 import sparkugc
-from sparkugc.engine.signatures import as_type, describe, loops, recorded
 from sparkugc.cli import start
 from sparkugc.data.reading import sources
 from sparkugc.data.reading.faults import explained
 from sparkugc.engine.session import sql_settings
+from sparkugc.engine.signatures import as_type, describe, loops, recorded
 from sparkugc.errors import InputError, UnavailableError
-from sparkugc.output import layout, output, storage
+from sparkugc.output import output, storage
+from sparkugc.output.places import check_output_lasts
 
 pytestmark = pytest.mark.usefixtures("spark")
 BRIEF = "[model]\nname = 'bpr'\ndimensions = 4\n[train]\nepochs = 1\n[recommend]\ntop_n = 5"
@@ -60,6 +61,7 @@ def test_a_date_past_tomorrow_is_refused_even_by_force(site, capsys):
     assert files(out) == before
 
 
+@pytest.mark.slow
 def test_an_output_that_is_stuck_in_the_future_recovers_with_the_next_night(site, monkeypatch):
     conf, out = site
     with monkeypatch.context() as patch:
@@ -79,7 +81,8 @@ def test_a_newly_excluded_user_is_in_no_latest_table(site, tmp_path, name):
     made = set(LOG.items.item_id[LOG.items.creator_id == user])
     (tmp_path / "excluded.csv").write_text(f"user_id\n{user}\n")
     assert command(name, conf, date=NEXT_DAY, input__excluded_users__path=tmp_path / "excluded.csv") == 0
-    assert set(current(out)["tables"]) == tables >= {"coverage", "user_vectors", "cooccurrence", "recommendations"}
+    assert set(current(out)["tables"]) - {"outcomes"} == tables
+    assert tables >= {"coverage", "user_vectors", "cooccurrence", "recommendations"}
     assert (current(out)["command"], current(out)["run_date"]) == (name, NEXT_DAY)
     for table in tables:
         rows = latest(out, table)
@@ -128,9 +131,9 @@ def test_a_trial_may_follow_a_larger_trial(tmp_path):
 def test_an_output_in_a_working_folder_that_the_cluster_deletes_is_refused(spark):
     allowing = {"spark.sql.legacy.setCommandRejectsSparkCoreConfs": "false"}
     with sql_settings(spark, allowing), sql_settings(spark, {"spark.submit.deployMode": "cluster"}):
-        layout.check_output_lasts(spark, "/mounted/out")
+        check_output_lasts(spark, "/mounted/out")
         with pytest.raises(InputError, match="working folder"):
-            layout.check_output_lasts(spark, "out")
+            check_output_lasts(spark, "out")
 
 
 @pytest.mark.parametrize(

@@ -108,6 +108,7 @@ def test_ten_times_the_log_moves_about_ten_times_the_bytes_and_shares_a_bounded_
 
 
 @pytest.mark.usefixtures("as_a_large_log")
+@pytest.mark.slow
 def test_more_task_slots_move_no_more_bytes_and_change_no_list(spark, tmp_path):
     log = planted(users=600, items=1200).log()
     log.events.assign(folder=np.arange(len(log.events)) % 8).to_parquet(tmp_path / "events", partition_cols="folder")
@@ -147,6 +148,7 @@ def test_lists_are_full_where_the_pool_is_too_small_for_them(monkeypatch, has_ti
     assert not (lists.user_id == lists.creator_id).any()
 
 
+@pytest.mark.slow
 def test_the_large_paths_on_spark_give_fresh_lists_of_the_users_taste(spark, monkeypatch, as_a_large_log):
     monkeypatch.setattr("sparkugc.features.sample.MOST_SAMPLED_PAIRS", 2500)
     monkeypatch.setattr("sparkugc.models.blend.pool.POOL_ITEMS_WITH_TIMES", 100)

@@ -204,7 +204,7 @@ def test_the_shipped_configurations_are_valid(path):
 def test_every_setting_is_documented():
     def keys(section):
         for name, field in section.model_fields.items():
-            yield name
+            yield field.alias or name
             for kind in (field.annotation, *getattr(field.annotation, "__args__", ())):
                 if isinstance(kind, type) and issubclass(kind, BaseModel):
                     yield from keys(kind)

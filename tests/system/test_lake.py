@@ -8,7 +8,7 @@ import sys
 import duckdb
 import pytest
 import tomli_w
-from commands import command, latest
+from commands import command, latest, run_on
 from logs import forum
 from processes import QUICK_JVM, ROOT, finish, free_port, is_listening, running, wait_until
 from traces import delete_from_input, erased, named_log, traces
@@ -218,6 +218,20 @@ def test_input_tables_are_read_without_their_deleted_rows(spark, tmp_path, capsy
         assert f"{rows:,} input_rows" in capsys.readouterr().out
     assert command("check", conf, input__interactions__path=path) == 2
     assert f'format = "{table_format}"' in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("table_format", ["delta", pytest.param("iceberg", marks=ICEBERG)])
+def test_a_refresh_reads_the_new_rows_of_a_table(spark, tmp_path, table_format):
+    name, out = {"delta": "default.growing", "iceberg": "ice.site.growing"}[table_format], tmp_path / "out"
+    conf, source = configuration(tmp_path, path=str(out)), {"input__interactions__table": name}
+    events = spark.read.parquet(str(conf.with_name("events.parquet")))
+    events.where(is_old := f"timestamp < '{DAYS[0]}T00:00Z'").writeTo(name).using(table_format).create()
+    assert command("run", conf, date=DAYS[0], **source) == 0
+    events.where(f"NOT {is_old}").writeTo(name).append()
+    assert command("refresh", conf, "--at", (noon := f"{DAYS[0]}T12:00Z"), **source) == 0
+    record, seen = run_on(out, DAYS[0]), LOG.events[LOG.events.timestamp < noon]
+    assert record.input_rows - record.later_events < record.events == len(seen)
+    assert latest(out, "recommendations").merge(seen).empty
 
 
 def test_someone_elses_table_is_never_replaced(spark, tmp_path, capsys):
