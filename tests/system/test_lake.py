@@ -225,11 +225,11 @@ def test_a_refresh_reads_the_new_rows_of_a_table(spark, tmp_path, table_format):
     name, out = {"delta": "default.growing", "iceberg": "ice.site.growing"}[table_format], tmp_path / "out"
     conf, source = configuration(tmp_path, path=str(out)), {"input__interactions__table": name}
     events = spark.read.parquet(str(conf.with_name("events.parquet")))
-    events.where(is_old := f"timestamp < '{DAYS[0]}T00:00Z'").writeTo(name).using(table_format).create()
+    events.where(is_old := f"timestamp < '{DAYS[0]}T00:00:00Z'").writeTo(name).using(table_format).create()
     assert command("run", conf, date=DAYS[0], **source) == 0
     events.where(f"NOT {is_old}").writeTo(name).append()
-    assert command("refresh", conf, "--at", (noon := f"{DAYS[0]}T12:00Z"), **source) == 0
-    record, seen = run_on(out, DAYS[0]), LOG.events[LOG.events.timestamp < noon]
+    assert command("refresh", conf, "--at", f"{DAYS[0]}T12:00", **source) == 0
+    record, seen = run_on(out, DAYS[0]), LOG.events[LOG.events.timestamp < f"{DAYS[0]}T12:00Z"]
     assert record.input_rows - record.later_events < record.events == len(seen)
     assert latest(out, "recommendations").merge(seen).empty
 

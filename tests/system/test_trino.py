@@ -25,8 +25,9 @@ def metastore(tmp_path_factory):
     properties = {
         "datanucleus.schema.autoCreateAll": "true",
         "hive.metastore.schema.verification": "false",
+        # Hive's own would need a jar that Spark lacks.
+        "log4j.configurationFile": ROOT / "sparkugc/engine/log4j2.properties",
         "hive.metastore.warehouse.dir": f"file:{folder}/warehouse",
-        "hive.metastore.thrift.bind.host": "127.0.0.1",
     }
     server = [JAVA, *QUICK_JVM.split(), *(f"-D{name}={value}" for name, value in properties.items())]
     server += ["-cp", f"{Path(pyspark.__file__).parent}/jars/*", "org.apache.hadoop.hive.metastore.HiveMetaStore"]
