@@ -379,10 +379,11 @@ def test_a_rollback_to_a_refresh_brings_back_the_model_that_it_ranked_with(site)
 @pytest.mark.slow
 def test_a_ban_of_bob_beside_a_user_with_a_capital_stops_no_refresh(spark, tmp_path):
     log = forum(users=30, days=4, posts_a_day=6, events_a_day=60)
-    names = {number: f"user{number}" for number in range(30)} | {1: "bob", 2: "Bob"}
+    first = log.events.user_id[log.events.timestamp.idxmin()]
+    names = {number: f"user{number}" for number in range(30)} | {first: "bob", (first + 1) % 30: "Bob"}
     log.events["user_id"], log.items["creator_id"] = log.events.user_id.map(names), log.items.creator_id.map(names)
-    log.events = log.events[(log.events.user_id != "bob") | (log.events.timestamp < "2023-12-29")]
-    log.items["creator_id"] = log.items.creator_id.replace("bob", "user3")
+    log.events = log.events[(log.events.user_id != "bob") | (log.events.timestamp == log.events.timestamp.min())]
+    log.items["creator_id"] = log.items.creator_id.replace("bob", "someone")
     conf, ban = by_day(log, tmp_path, "[model]\nname = 'trending'"), rule(tmp_path, "excluded_users", user_id=["bob"])
     assert command("run", conf, date=DAY, **ban) == refresh(conf, **ban) == 0
     assert {"bob", "Bob"} & set(served(tmp_path / "out").user_id) == {"Bob"}
