@@ -115,6 +115,7 @@ def test_the_sites_own_lists_are_graded_as_given(spark, tmp_path, protocol):
         ("rank,item_id\n1,1", "no column 'run_date'"),
         ("run_date,rank,item_id\n2023-12-31,0,1", "the rank '0'"),
         ("run_date,rank,item_id\n31/12/2023,1,1", "'31/12/2023' is not YYYY-MM-DD"),
+        ("run_date,rank,item_id\n45290,1,1", "'45290' is not YYYY-MM-DD"),
         ("run_date,rank,item_id\n2024-01-01,1,1", "no list of 2023-12-31 or before"),
         ("run_date,rank,item_id\n2023-12-31,1,1\n2023-12-31,1,2", "several items at rank 1"),
         ("run_date,rank,item_id\n2023-12-31,1,t3_1", "names no item"),

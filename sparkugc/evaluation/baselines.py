@@ -90,7 +90,8 @@ def _read(protocol: Protocol, name: str, source: Source) -> Baseline:
 
 def _columns(frame: DataFrame, setting: str) -> DataFrame:
     day, rank = (require_column(frame, name, setting).cast("string") for name in ("run_date", "rank"))
-    parsed_day, number = day.try_cast("date"), rank.try_cast("double")
+    # Spark would take a spreadsheet's number of days for a year.
+    parsed_day, number = F.when(day.contains("-"), day.try_cast("date")), rank.try_cast("double")
     is_rank = F.coalesce(number.between(1, 2**31 - 1) & (number % 1 == 0), F.lit(False))
     user = F.lit(None) if find_column(frame, "user_id") is None else id_column(frame, "user_id", setting)
     return whole_rows(frame, setting).select(
