@@ -112,6 +112,8 @@ def test_a_first_night_that_failed_leaves_no_trace_either(spark, tmp_path, monke
         patch.setattr("sparkugc.pipeline.night.Run.publish_lists", lambda this: 1 / 0)
         assert command("run", conf) == 1
     assert traces(out, ["a-user"])
+    (unfinished := out / "_grades/killed/grades/_temporary").mkdir(parents=True)
+    (unfinished / "part-0").write_text("a-user")
     assert command("erase", conf, **erased(tmp_path)) == 0
     assert traces(out, ["a-user", "a-post"]) == []
     assert command("run", conf, **erased(tmp_path)) == 0

@@ -114,7 +114,8 @@ def test_duckdb_gets_the_current_lists_also_after_a_rollback(spark, tmp_path):
     first = latest(out, "fallback").run_id[0]
     assert command("run", conf, date="2023-12-31") == command("rollback", conf, "--to", first) == 0
     found = duckdb.sql(
-        f"""SELECT user_id, rank, item_id FROM read_parquet('{out}/recommendations/*/*.parquet')
-        WHERE run_id = (SELECT tables.recommendations.run_id FROM '{out}/current.json') ORDER BY ALL"""
+        f"""SET VARIABLE files = (SELECT ['{out}/' || file FOR file IN tables.recommendations.files]
+        FROM '{out}/current.json');
+        SELECT user_id, rank, item_id FROM read_parquet(getvariable('files')) ORDER BY ALL"""
     )
     assert found.fetchall() == list(latest(out, "recommendations")[found.columns].itertuples(index=False, name=None))

@@ -193,7 +193,9 @@ def test_the_owners_page_names_no_private_post(site, tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_memberships_that_name_nobody_any_more_end_though_a_gate_refuses_and_force_accepts_them(site, tmp_path):
     conf, out, _, private = site
-    strangers = members(tmp_path) | source(tmp_path, "memberships", user_id=[998, 999], audience=[CLUB] * 2)
+    # A rollback does not read the log, so its record cannot say how many members that knows.
+    assert command("rollback", conf, "--to", current(out)["run_id"], **members(tmp_path)) == 0
+    strangers = members(tmp_path) | source(tmp_path, "memberships", user_id=range(900, 914), audience=[CLUB] * 14)
     assert command("refresh", conf, "--at", f"{DAY}T10:00", **strangers) == 3
     assert not readers(out, private)
     assert command("refresh", conf, "--at", f"{DAY}T11:00", "--force", **strangers) == 0

@@ -35,6 +35,7 @@ from sparkugc.output.table_writers import STAGING
 from sparkugc.output.workspace import FOLDER as WORK
 from sparkugc.pipeline.bans import current_bans
 from sparkugc.pipeline.export import export_lists
+from sparkugc.pipeline.grading import remove_unfinished_grades
 from sparkugc.progress import log
 
 NOTE = f"{ERASURE}/items.json"
@@ -56,6 +57,7 @@ def erase(
     with nullcontext() if dry_run else storage.lock():
         if not dry_run:
             settle_unfinished(output)
+            remove_unfinished_grades(storage)
         folders, is_resumed = list(_table_folders(storage)), storage.exists(NOTE)
         erased, doubt = _whom_to_erase(storage, settings, folders)
         log.info("Erasing %d user(s) and %d item(s).", *map(len, erased))

@@ -74,8 +74,9 @@ def check_sources(sizes: Mapping[str, int], newest: Record, current: Record, gat
                 f"gates.max_rows_drop: input.{source} has {now:,} {unit}, and had {then:,} in run {last['run_id']}. "
                 "Is its export whole?"
             )
-    for count, fault in UNMATCHED.items():
-        if sizes.get(count) == 0 and current.get(count) and gates.empty_rules:
+    # A rollback's record, or an earlier release's, may lack a count. Only a 0 there says that it was accepted.
+    for count, fault in UNMATCHED.items() if current.get("memberships") is not None else ():
+        if sizes.get(count) == 0 != current.get(count) and gates.empty_rules:
             yield f"gates.empty_rules: {fault}, unlike in run {current['run_id']}."
 
 

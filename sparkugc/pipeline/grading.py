@@ -81,6 +81,13 @@ def remove_used_grades(output: Output, cut: int) -> None:
         output.storage.delete(f"{GRADES}/{run_id}")
 
 
+def remove_unfinished_grades(storage: Storage) -> None:
+    """Those of a refresh that was killed as it wrote them. The lists are still there, for the next one to grade."""
+    for run_id in storage.children(GRADES):
+        if not storage.exists(f"{GRADES}/{run_id}/grades/_SUCCESS"):
+            storage.delete(f"{GRADES}/{run_id}")
+
+
 def _folder(period: Period) -> str:
     return f"{GRADES}/{period.run_id}/grades"
 

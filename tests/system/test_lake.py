@@ -312,7 +312,7 @@ def test_duckdb_gets_the_current_lists_from_delta(spark, tmp_path):
         assert command("run", conf, date=day) == 0
     (extension,) = (ROOT / "build/duckdb").rglob("delta.duckdb_extension")
     query = f"""LOAD '{extension}'; SELECT user_id, rank, item_id FROM delta_scan('{out}/recommendations')
-    WHERE run_id = (SELECT tables.recommendations.run_id FROM '{out}/current.json') ORDER BY ALL"""
+    WHERE run_date = (SELECT tables.recommendations.run_date FROM '{out}/current.json') ORDER BY ALL"""
     program = "import duckdb, json, sys; print(json.dumps(duckdb.execute(sys.argv[1]).fetchall()))"
     found = json.loads(subprocess.check_output([ROOT / "build/duckdb/bin/python", "-c", program, query]))
     assert found == latest(out, "recommendations")[["user_id", "rank", "item_id"]].values.tolist()
