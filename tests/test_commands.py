@@ -107,6 +107,7 @@ def test_a_wrong_query_is_explained(published, capsys, query, cause):
 
 
 @pytest.mark.parametrize("name", ["blend", "naive_bayes"])
+@pytest.mark.slow
 def test_the_stages_alone_give_the_lists_of_a_whole_run(tmp_path, name):
     conf, out = random_log(1).write(tmp_path, QUICK), tmp_path / "out"
     assert command("train", conf, model__name=name) == 0

@@ -152,6 +152,7 @@ def test_a_csv_export_and_a_later_broken_row_change_nothing(spark, tmp_path):
     pd.testing.assert_frame_equal(*found)
 
 
+@pytest.mark.slow
 def test_the_text_model_reads_meaning_and_embeds_each_text_once(spark, tmp_path, capsys):
     from sentence_transformers import SentenceTransformer
 

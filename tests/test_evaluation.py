@@ -144,6 +144,7 @@ def test_every_metric_in_every_slice_equals_its_definition(spark, name):
 
 
 @pytest.mark.parametrize("protocol", ["holdout", "leave_one_out"])
+@pytest.mark.slow
 def test_splits_are_disjoint_complete_and_repeatable_and_tuning_sees_no_test_pair(spark, protocol):
     log = planted(users=36, items=120).log()
     everything = set(map(tuple, log.events.values))
@@ -171,6 +172,7 @@ def test_splits_are_disjoint_complete_and_repeatable_and_tuning_sees_no_test_pai
         assert parts_of(split) == splits[1]
 
 
+@pytest.mark.slow
 def test_the_next_day_tests_first_meetings_of_known_users_and_items(spark):
     def on(day):
         return datetime(2024, 1, day, 12)

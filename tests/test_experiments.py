@@ -39,6 +39,7 @@ class Page(HTMLParser):
         self.texts.append(data)
 
 
+@pytest.mark.slow
 def test_evaluate_publishes_its_table_and_a_report_and_leaves_the_lists_current(tmp_path, capsys):
     log = planted(users=120, items=240).log()
     log.events["user_id"], log.items["creator_id"] = (
@@ -144,6 +145,7 @@ def test_four_test_users_are_counted_everywhere_and_get_no_verdict_and_no_tuning
     assert "after 0 trials" in (out / "tuned.toml").read_text()
 
 
+@pytest.mark.slow
 def test_tune_writes_settings_that_run_takes_and_keeps_each_models_own(tmp_path):
     conf, out = planted(users=120, items=240).log().write(tmp_path, """
         model.dimensions = 8

@@ -93,6 +93,7 @@ def test_later_events_and_items_change_nothing(nights, tmp_path):
 
 
 @pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.slow
 def test_a_log_of_noise_validates_at_chance(spark, monkeypatch, has_times):
     log = forum(users=600, days=8, events_a_day=900, noise=True)
     # Without times, also across partitions.

@@ -60,6 +60,7 @@ def test_backfill_runs_the_missing_dates_warm_and_leaves_the_newest_current(site
     assert backfill(conf, DAYS[1], DAYS[0]) == 2
 
 
+@pytest.mark.slow
 def test_a_refused_run_says_why_keeps_the_last_good_tables_and_yields_to_force(site, tmp_path, capsys):
     conf, out = site
     good = current(out)

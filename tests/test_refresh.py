@@ -152,6 +152,7 @@ def test_an_excluded_authors_post_that_changes_hands_goes_to_none_of_its_readers
     assert served(tmp_path / "out").merge(log.events[log.events.timestamp < NOON]).empty
 
 
+@pytest.mark.slow
 def test_an_idle_user_keeps_their_list_less_what_is_forbidden(site):
     conf, out, log = site
     before, blocked = served(out), served(out, "fallback").item_id[0]

@@ -88,6 +88,7 @@ def test_a_small_night_has_few_jobs(spark, tmp_path):
 
 
 @pytest.mark.parametrize("has_times", [True, False])
+@pytest.mark.slow
 def test_ten_times_the_log_moves_about_ten_times_the_bytes_and_shares_a_bounded_amount(monkeypatch, has_times):
     monkeypatch.setattr("sparkugc.features.sample.MOST_SAMPLED_PAIRS", 8000)
     monkeypatch.setattr("sparkugc.models.blend.pool.POOL_ITEMS_WITH_TIMES", 200)
@@ -189,6 +190,7 @@ def test_sampled_counts_are_those_of_the_sample_scaled_up_and_one_person_makes_n
 
 
 @pytest.mark.parametrize("id_type", ["string", "decimal(20,0)", "smallint"])
+@pytest.mark.slow
 def test_partitions_change_nothing_in_the_indexed_log(spark, monkeypatch, id_type):
     log, found = forum(users=30, days=4, posts_a_day=6, events_a_day=40), []
     # Some posts are dated after their first events, and one is scheduled.
