@@ -32,8 +32,8 @@ test-manual: .venv/with-test | java
 	$(BIN)/pytest tests/system/test_examples.py $(ARGS)
 
 test-lake: .venv/with-test build/jars/4.3 build/jars/4.1 build/seaweedfs build/duckdb/installed $(SPARK_4_1) | java
-	$(BIN)/pytest tests/system/test_lake.py $(ARGS)
-	$(PYTEST_ON_4_1) tests/system/test_lake.py -k "iceberg or delta" $(ARGS)
+	$(BIN)/pytest tests/system/lake $(ARGS)
+	$(PYTEST_ON_4_1) tests/system/lake -k "iceberg or delta" $(ARGS)
 
 test-failures: .venv/with-test | java
 	$(BIN)/pytest tests/system/test_failures.py $(ARGS)

@@ -10,7 +10,7 @@ import pytest
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.stores import Kept, finish_deleting
 from sparkugc.errors import InputError, OutputBusyError
-from sparkugc.output import publication, storage
+from sparkugc.output import locks, publication, storage
 from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.output import Output
 from sparkugc.output.runs import RunRecord
@@ -71,7 +71,7 @@ def test_running_a_date_again_replaces_it_and_keeps_the_replaced_run(store, tmp_
 
 
 def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(storage, "LEASE_SECONDS", 3)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 3)
     with store.lock(), pytest.raises(OutputBusyError):
         publish(store, "second")
     publish(store, "third")
@@ -80,7 +80,7 @@ def test_a_second_run_at_the_same_time_is_refused_and_the_lock_is_freed(store, t
 
 def test_the_lease_of_a_killed_run_expires(store, tmp_path, monkeypatch):
     store.write("_leases/killed", b"")
-    monkeypatch.setattr(storage, "LEASE_SECONDS", 0.5)
+    monkeypatch.setattr(locks, "LEASE_SECONDS", 0.5)
     with store.lock():
         assert isinstance(store, storage.LocalStorage) or not store.exists("_leases/killed")
 

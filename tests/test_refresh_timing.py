@@ -16,7 +16,7 @@ def test_a_night_waits_for_a_refresh_and_a_refresh_gives_way(spark, tmp_path, mo
     from sparkugc.errors import OutputBusyError
     from sparkugc.output.storage import HadoopStorage
 
-    monkeypatch.setattr("sparkugc.output.storage.LEASE_SECONDS", 6)
+    monkeypatch.setattr("sparkugc.output.locks.LEASE_SECONDS", 6)
 
     def storage():
         return (

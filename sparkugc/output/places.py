@@ -8,6 +8,7 @@ from pyspark.sql import SparkSession
 from sparkugc.config.schema import Settings
 from sparkugc.data.reading.faults import explained
 from sparkugc.engine.jvm import hadoop_path
+from sparkugc.engine.outages import is_disk_full, unavailable
 from sparkugc.errors import InputError
 from sparkugc.output.layout import ERASURE, GRADES, TABLES
 
@@ -45,3 +46,9 @@ def check_output_apart(spark: SparkSession, settings: Settings, path: str) -> No
                     f"output.path ({path}) overlaps input.{name}.path ({source.path}). "
                     "Give the output a folder of its own."
                 )
+
+
+def unwritable(folder: Path, error: OSError) -> Exception:
+    if is_disk_full(error) or unavailable(error):
+        return error
+    return InputError(f"output.path: cannot write to {folder}: {error.strerror}.")

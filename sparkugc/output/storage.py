@@ -1,18 +1,14 @@
 """The output folder: on this machine's file system, or wherever Hadoop reaches."""
 
-import fcntl
 import os
 import shutil
 import tempfile
-import threading
-import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -23,17 +19,13 @@ from pyspark.sql.types import ArrayType, BinaryType, StructType
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.listing import escape_pattern
 from sparkugc.engine.jvm import hadoop_classes, hadoop_path, rename_over
-from sparkugc.engine.outages import is_disk_full, unavailable
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import Rows, StoredTable, Table, as_frame
-from sparkugc.errors import InputError, OutputBusyError
-from sparkugc.progress import log
+from sparkugc.errors import InputError
+from sparkugc.output.locks import FileLock, LeaseLock, Lock
+from sparkugc.output.places import unwritable
 
 OBJECT_STORES = ("s3", "s3a", "s3n", "gs", "wasb", "wasbs", "oss", "cos")
-# A lease is renewed every tenth of this.
-LEASE_SECONDS = 30
-OF_A_REFRESH = "-refresh"
-WAITING = "Waiting for a refresh of %s to end."
 # A copy keeps each file's range of ids, by which a reader skips the others.
 FILE_BY_FILE = {"spark.sql.files.openCostInBytes": str(2**40), "spark.sql.files.maxPartitionBytes": str(2**30)}
 # Parquet works these out for every value. Readers look rows up by other columns.
@@ -53,8 +45,8 @@ class Storage(ABC):
 
     renames_folders = True
 
-    def __init__(self, spark: SparkSession, root: str) -> None:
-        self.spark, self.root = spark, root
+    def __init__(self, spark: SparkSession, root: str, lock: Lock) -> None:
+        self.spark, self.root, self._lock = spark, root, lock
 
     def url(self, name: str) -> str:
         return f"{self.root}/{name}"
@@ -94,21 +86,20 @@ class Storage(ABC):
         with sql_settings(self.spark, FILE_BY_FILE):
             self.write_table(self.read_table(source), target)
 
-    @abstractmethod
+    def lock(self, is_refresh: bool = False) -> AbstractContextManager[None]:
+        """Refuses at once if another run has the output, except that any but a refresh waits for a refresh.
+
+        A killed run's lock does not last.
+        """
+        return self._lock.held(is_refresh)
+
     def check_lock(self) -> None:
         """Raise if the lock, which the caller took, has since gone to another run. Every change begins with this."""
+        self._lock.check()
 
     @abstractmethod
     def check_writable(self) -> None:
         """By writing a file, and deleting it."""
-
-    def busy(self) -> OutputBusyError:
-        return OutputBusyError(
-            f"Another run is writing to {self.root}, such as the night's. Wait for it to end, or stop it."
-        )
-
-    def lost(self) -> OutputBusyError:
-        return OutputBusyError(f"This run has lost its lock on {self.root}, which another may hold now. It stops here.")
 
     @abstractmethod
     def exists(self, name: str) -> bool: ...
@@ -130,13 +121,6 @@ class Storage(ABC):
     def delete(self, name: str) -> None:
         """A file or a whole folder, if it is there."""
 
-    @abstractmethod
-    def lock(self, is_refresh: bool = False) -> AbstractContextManager[None]:
-        """Refuses at once if another run has the output, except that any but a refresh waits for a refresh.
-
-        A killed run's lock does not last.
-        """
-
 
 def open_storage(spark: SparkSession, path: str) -> Storage:
     with explained("output.path"):
@@ -150,9 +134,8 @@ def open_storage(spark: SparkSession, path: str) -> Storage:
 
 class LocalStorage(Storage):
     def __init__(self, spark: SparkSession, root: str, folder: Path) -> None:
-        super().__init__(spark, root)
+        super().__init__(spark, root, FileLock(root, folder))
         self.folder = folder
-        self._locked: os.stat_result | None = None
         self._existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not self._existing.is_dir():
             raise InputError(f"output.path: {self._existing} is a file. Name a folder.")
@@ -165,7 +148,7 @@ class LocalStorage(Storage):
         try:
             tempfile.TemporaryFile(dir=self._existing).close()
         except OSError as error:
-            raise _unwritable(self._existing, error) from None
+            raise unwritable(self._existing, error) from None
 
     def exists(self, name: str) -> bool:
         return (self.folder / name).exists()
@@ -206,36 +189,6 @@ class LocalStorage(Storage):
         self.check_lock()
         shutil.copytree(self.folder / source, self.folder / target, copy_function=link)
 
-    @contextmanager
-    def lock(self, is_refresh: bool = False) -> Iterator[None]:
-        """A refresh also holds a second lock, which another run holds only while it takes the first."""
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            file, second = ((self.folder / name).open("a") for name in ("_lock", "_refresh_lock"))
-        except OSError as error:
-            raise _unwritable(self.folder, error) from None
-        with second, file:
-            if not _took(second):
-                if is_refresh:
-                    raise self.busy()
-                log.info(WAITING, self.root)
-                fcntl.flock(second, fcntl.LOCK_EX)
-            if not _took(file):
-                raise self.busy()
-            if not is_refresh:
-                second.close()
-            self._locked = os.fstat(file.fileno())
-            try:
-                yield
-            finally:
-                self._locked = None
-
-    def check_lock(self) -> None:
-        """Whoever deletes the lock's file lets another run lock a new one."""
-        file = self.folder / "_lock"
-        if self._locked and not (file.exists() and os.path.samestat(self._locked, file.stat())):
-            raise self.lost()
-
     def _with_parent(self, name: str) -> Path:
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         return self.folder / name
@@ -243,15 +196,15 @@ class LocalStorage(Storage):
 
 class HadoopStorage(Storage):
     def __init__(self, spark: SparkSession, root: Any, file_system: Any) -> None:
-        super().__init__(spark, root.toString().rstrip("/"))
+        url = root.toString().rstrip("/")
+        super().__init__(spark, url, LeaseLock(url, file_system, self._path))
         self._files, self._hadoop = file_system, hadoop_classes(spark)
         self.renames_folders = root.toUri().getScheme() not in OBJECT_STORES
-        self._lease: str | None = None
 
     def check_writable(self) -> None:
         name, is_new = f".probe-{uuid.uuid4().hex}", not self.exists("")
         with explained("output.path"):
-            self._touch(name)
+            self._files.create(self._path(name), True).close()
             self.delete(name)
             if is_new and not self.children(""):
                 self._files.delete(self._path(""), False)
@@ -299,79 +252,8 @@ class HadoopStorage(Storage):
         self.check_lock()
         self._files.delete(self._path(name), True)
 
-    @contextmanager
-    def lock(self, is_refresh: bool = False) -> Iterator[None]:
-        """Each run writes a lease of its own and then looks for others, so two never both pass."""
-        lease = f"_leases/{uuid.uuid4().hex}{OF_A_REFRESH * is_refresh}"
-        finished = threading.Event()
-
-        def renew() -> None:
-            while not finished.wait(LEASE_SECONDS / 10):
-                # A store that fails for a moment must not end the renewals.
-                with suppress(Exception):
-                    if self.exists(lease):
-                        self._touch(lease)
-
-        renewer = threading.Thread(target=renew, daemon=True)
-        self._touch(lease)
-        renewer.start()
-        try:
-            self._outlast_other_leases(lease)
-            self._lease = lease
-            yield
-        finally:
-            if self._lease == lease:
-                self._lease = None
-            finished.set()
-            renewer.join()
-            self._files.delete(self._path(lease), False)
-
-    def check_lock(self) -> None:
-        if self._lease and not self.exists(self._lease):
-            raise self.lost()
-
-    def _touch(self, name: str) -> None:
-        """In place, since on some file systems a rename over a file leaves a moment without it."""
-        self._files.create(self._path(name), True).close()
-
-    def _outlast_other_leases(self, own: str) -> None:
-        """A live run shows itself within seconds by renewing its lease. A killed one's is left to expire."""
-        first_seen, has_said = dict[str, float](), False
-        while True:
-            # The store's own clock, so that two machines need not agree on the time.
-            renewed = {
-                f"_leases/{status.getPath().getName()}": status.getModificationTime() / 1000
-                for status in self._files.listStatus(self._path("_leases"))
-            }
-            now = renewed.pop(own, None)
-            alive = [other for other, last in renewed.items() if first_seen.setdefault(other, last) != last]
-            if now is None or any(own.endswith(OF_A_REFRESH) or not other.endswith(OF_A_REFRESH) for other in alive):
-                raise self.busy()
-            if alive and not has_said:
-                log.info(WAITING, self.root)
-                has_said = True
-            if all(now - last >= LEASE_SECONDS for last in renewed.values()):
-                break
-            time.sleep(LEASE_SECONDS / 30)
-        for other in renewed:
-            self.delete(other)
-
     def _path(self, name: str) -> Any:
         return self._hadoop.fs.Path(self.url(name))
-
-
-def _unwritable(folder: Path, error: OSError) -> Exception:
-    if is_disk_full(error) or unavailable(error):
-        return error
-    return InputError(f"output.path: cannot write to {folder}: {error.strerror}.")
-
-
-def _took(file: TextIO) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _draft_name(name: str) -> str:

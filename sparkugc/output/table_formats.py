@@ -2,6 +2,7 @@
 
 import time
 from abc import abstractmethod
+from collections.abc import Mapping
 from hashlib import sha256
 from typing import Any
 
@@ -15,7 +16,6 @@ from sparkugc.engine.jvm import cut_delta_log, cut_iceberg_history, iceberg_tabl
 from sparkugc.engine.session import sql_settings, task_slots
 from sparkugc.errors import InputError
 from sparkugc.output.catalog import MARK, Catalog
-from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.manifest import Entry, Manifest
 from sparkugc.output.storage import FILE_BY_FILE, Storage
 from sparkugc.output.table_writers import TableWriter, date_folder
@@ -34,8 +34,8 @@ class TableFormat(TableWriter):
     properties: dict[str, str]
 
     def __init__(self, storage: Storage, catalog: Catalog | None) -> None:
-        super().__init__(storage)
-        self.catalog, self.names = catalog, catalog or self._by_path()
+        super().__init__(storage, catalog)
+        self.names = catalog or self._by_path()
 
     def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
         if self.catalog:
@@ -58,14 +58,8 @@ class TableFormat(TableWriter):
     def install_records(self, day: str) -> None:
         self._replace("runs", day, date_folder(self.records, day))
 
-    def point_latest(self, table: str, run: Entry | None) -> None:
-        if not (catalog := self.catalog):
-            return
-        if not self._copies_latest(table):
-            catalog.point_view(table, run)
-            return
-        catalog.drop_view(name := catalog.name(f"latest_{table}"))
-        if run is None or not catalog.exists(table):
+    def _point_latest_table(self, name: str, table: str, run: Entry | None) -> None:
+        if run is None or not self.names.exists(table):
             self._drop(name)
             return
         with sql_settings(self.spark, FILE_BY_FILE):
@@ -105,10 +99,6 @@ class TableFormat(TableWriter):
 
     def _drop(self, name: str) -> None:
         self.spark.sql(f"DROP TABLE IF EXISTS {name}")
-
-    def _copies_latest(self, table: str) -> bool:
-        """Other engines cannot read Spark's views, so the latest lists are a table."""
-        return table in LIST_TABLES
 
     @abstractmethod
     def _by_path(self) -> Catalog: ...
@@ -205,19 +195,19 @@ class Iceberg(TableFormat):
                 log.warning("%s has gc.enabled = false, so its old files stay until the catalog collects them.", name)
 
     def _may_delete_files(self, name: str) -> bool:
-        """Nessie forbids it, since its other branches may use them."""
-        return str(iceberg_table(self.spark, name).properties().get("gc.enabled")).lower() != "false"
+        return _collects_garbage(iceberg_table(self.spark, name).properties())
 
     def _fit(self, name: str, schema: StructType) -> None:
         super()._fit(name, schema)
-        if self._may_delete_files(name) and not iceberg_table(self.spark, name).properties().get(DELETES_METADATA):
+        properties = iceberg_table(self.spark, name).properties()
+        if _collects_garbage(properties) and not properties.get(DELETES_METADATA):
             self.spark.sql(f"ALTER TABLE {name} SET TBLPROPERTIES ('{DELETES_METADATA}' = 'true')")
 
     def _drop(self, name: str) -> None:
         if self.spark.catalog.tableExists(name):
             self.spark.sql(f"DROP TABLE {name} {'PURGE' if self._may_delete_files(name) else ''}")
 
-    def _copies_latest(self, table: str) -> bool:
+    def _has_latest_table(self, table: str) -> bool:
         """Not every Iceberg catalog has views."""
         return True
 
@@ -233,3 +223,8 @@ class Iceberg(TableFormat):
         for key, value in properties.items():
             self.spark.conf.set(f"spark.sql.catalog.{name}{key}", value)
         return Catalog(self.spark, name)
+
+
+def _collects_garbage(properties: Mapping[str, str]) -> bool:
+    """Nessie forbids deleting an Iceberg table's files, since its other branches may use them."""
+    return str(properties.get("gc.enabled")).lower() != "false"

@@ -21,8 +21,8 @@ class TableWriter(ABC):
     # Whether a query goes on reading the state in which it found a table.
     has_snapshots = False
 
-    def __init__(self, storage: Storage) -> None:
-        self.storage, self.spark = storage, storage.spark
+    def __init__(self, storage: Storage, catalog: Catalog | None = None) -> None:
+        self.storage, self.spark, self.catalog = storage, storage.spark, catalog
 
     @abstractmethod
     def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
@@ -35,9 +35,15 @@ class TableWriter(ABC):
     @abstractmethod
     def install_records(self, day: str) -> None: ...
 
-    @abstractmethod
     def point_latest(self, table: str, run: Entry | None) -> None:
         """Make the catalog's latest_T show this run's table."""
+        if not (catalog := self.catalog):
+            return
+        if self._has_latest_table(table):
+            catalog.drop_view(name := catalog.name(f"latest_{table}"))
+            self._point_latest_table(name, table, run)
+        else:
+            catalog.point_view(table, run)
 
     @abstractmethod
     def read(self, table: str) -> DataFrame: ...
@@ -58,15 +64,19 @@ class TableWriter(ABC):
         """Also the table's metadata of earlier states, which holds each file's least and greatest id."""
         return
 
+    def _has_latest_table(self, table: str) -> bool:
+        """In place of a view. Other engines cannot read Spark's views, and must be able to read the lists."""
+        return table in LIST_TABLES
+
+    @abstractmethod
+    def _point_latest_table(self, name: str, table: str, run: Entry | None) -> None:
+        """`name` is that of latest_T in SQL."""
+
 
 class Folders(TableWriter):
     """Parquet, as OUTPUT/T/run_date=D. A catalog's partitions point at the runs' own files, which never change."""
 
     records = "runs"
-
-    def __init__(self, storage: Storage, catalog: Catalog | None = None) -> None:
-        super().__init__(storage)
-        self.catalog = catalog
 
     def refuse_foreign(self, table: str, day: str, manifest: Manifest) -> None:
         if table not in manifest.dates.get(day, {}) and self.storage.children(date_folder(table, day)):
@@ -89,14 +99,10 @@ class Folders(TableWriter):
             days = [name.partition("=")[2] for name in self.storage.children(self.records)]
             self._register("runs", day, {other: date_folder("runs", other) for other in days})
 
-    def point_latest(self, table: str, run: Entry | None) -> None:
-        """For lists it is a table with one partition, since other engines cannot read Spark's views."""
-        if not (catalog := self.catalog):
-            return
-        if table not in LIST_TABLES:
-            catalog.point_view(table, run)
-            return
-        catalog.drop_view(name := catalog.name(f"latest_{table}"))
+    def _point_latest_table(self, name: str, table: str, run: Entry | None) -> None:
+        """It has one partition."""
+        catalog = self.catalog
+        assert catalog
         if run is None:
             catalog.sql(f"DROP TABLE IF EXISTS {name}")
             return
