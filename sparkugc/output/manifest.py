@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sparkugc.errors import InputError
-from sparkugc.output.layout import LIST_TABLES
+from sparkugc.output.layout import ENDED_BY, LIST_TABLES
 from sparkugc.output.periods import Period
 lazy from sparkugc.output.storage import Storage
 
@@ -210,14 +210,10 @@ def _precedence(run: Entry) -> tuple[bool, str]:
 
 
 def _outlasting(earlier: dict[str, Entry], tables: Collection[str]) -> dict[str, Entry]:
-    """New lists end all earlier lists, and a new model all tables of an earlier one, so that none lingers
-    after its setting is switched off. Outcomes belong to neither, and could not be worked out again."""
     return {
         table: entry
         for table, entry in earlier.items()
-        if entry.command in SIDE_COMMANDS
-        or table == "outcomes"
-        or ("recommendations" if table in LIST_TABLES else MODEL) not in tables
+        if entry.command in SIDE_COMMANDS or ENDED_BY.get(table, MODEL) not in tables
     }
 
 

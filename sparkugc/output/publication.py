@@ -10,7 +10,6 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, replace
-from datetime import UTC, date, datetime, timedelta
 
 import pyarrow as pa
 from pyspark.sql import DataFrame
@@ -25,7 +24,7 @@ from sparkugc.errors import GateError, InputError
 from sparkugc.output.layout import JOURNAL
 from sparkugc.output.manifest import FILE, MODEL, Entry, Manifest
 from sparkugc.output.output import Output
-from sparkugc.output.periods import Period, followed_by
+from sparkugc.output.periods import Period, periods_with
 from sparkugc.output.runs import RunRecord, is_of_refresh
 from sparkugc.progress import log
 
@@ -98,7 +97,7 @@ def publishing(output: Output, run: Entry, record: RunRecord) -> Iterator[Public
         table_writer.install(day, changed, after)
         record.write(table_writer, run, "published")
         if (served := after.latest().get("recommendations")) and served.run_id == run.run_id:
-            after = replace(after, periods=_periods_with(output, after, run, record))
+            after = replace(after, periods=_periods(output, after, run, record))
         after.write(storage, table_writer.describe)
         _point_latest(output, moved, after)
     except BaseException as error:
@@ -135,21 +134,12 @@ def _settle(output: Output, record: RunRecord, status: str, reason: str) -> None
     storage.delete(JOURNAL)
 
 
-def _periods_with(output: Output, manifest: Manifest, run: Entry, record: RunRecord) -> tuple[Period, ...]:
-    """With the period of this run's lists, which go into service now."""
-    periods = manifest.periods
+def _periods(output: Output, manifest: Manifest, run: Entry, record: RunRecord) -> tuple[Period, ...]:
+    """Lists from a log without times cannot be graded."""
     if not (record.events_before and record.last_event_at):
         return ()
-    is_past = (date.fromisoformat(run.run_date) + timedelta(days=1)).isoformat() < output.last_date
-    is_replay = is_past and all(period.is_replay for period in periods)
-    if is_replay and run.command == "exclude":
-        # Nothing says when in the replay it happened.
-        return periods
-    since = micros(record.events_before if is_replay else datetime.now(UTC))
-    # The last night may be run again, and would then grade from the night before it. A day covers any time zone.
-    graded = [day for day in manifest.night_dates() if day <= run.run_date][-2:-1]
-    keep_from = micros(datetime.fromisoformat(f"{graded[0]}T00:00Z") - timedelta(days=1)) if graded else 0
-    return followed_by(periods, Period(run.run_id, run.run_date, since, record.control or 0, is_replay), keep_from)
+    new = Period(run.run_id, run.run_date, micros(record.events_before), record.control or 0, is_replay=False)
+    return periods_with(manifest.periods, new, manifest.night_dates(), output.last_date, run.command == "exclude")
 
 
 def _differing(old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:

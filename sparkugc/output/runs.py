@@ -16,6 +16,7 @@ from sparkugc.data.reading.rule_sources import RULE_COLUMNS
 from sparkugc.output.manifest import Entry
 from sparkugc.output.table_writers import TableWriter, date_folder
 
+TIME_IN_ID = "%Y%m%dT%H%M%S"
 TIME = pa.timestamp("us", "UTC")
 COUNTS, FIGURES = pa.map_(pa.string(), pa.int64()), pa.map_(pa.string(), pa.float64())
 COUNTED = (
@@ -103,8 +104,13 @@ class RunRecord:
 
 def new_run(command: str, settings: Settings, day: date) -> tuple[Entry, RunRecord]:
     now = datetime.now(UTC)
-    entry = Entry(f"{now:%Y%m%dT%H%M%S}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
+    entry = Entry(f"{now:{TIME_IN_ID}}-{uuid.uuid4().hex[:8]}", day.isoformat(), command)
     return entry, RunRecord(started_at=now, settings=settings_json(settings))
+
+
+def start_date(run_id: str) -> date:
+    """In UTC."""
+    return datetime.strptime(run_id.partition("-")[0], TIME_IN_ID).date()
 
 
 def read_record(table_writer: TableWriter, run: Entry | None) -> dict[str, Any]:

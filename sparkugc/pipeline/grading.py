@@ -8,6 +8,7 @@ from functools import reduce
 
 from pyspark.sql import DataFrame
 
+from sparkugc.config.schema import Settings
 from sparkugc.data.build import micros, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.faults import explained
@@ -17,15 +18,12 @@ from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import SparkEngine
 from sparkugc.evaluation.grades import GRADE_COLUMNS, Window, first_interactions, grade
 from sparkugc.evaluation.outcomes import clicks_by_user, outcomes
-from sparkugc.output.layout import GRADES
-from sparkugc.output.output import Output
+from sparkugc.output.layout import GRADES, OUTCOMES
 from sparkugc.output.periods import NEVER, Period, spans
 from sparkugc.output.publication import Publication
 from sparkugc.output.storage import Storage
 from sparkugc.pipeline.api import Community
 from sparkugc.progress import log
-
-OUTCOMES = "outcomes"
 
 
 def add_outcomes(publication: Publication, community: Community) -> None:
@@ -36,9 +34,8 @@ def add_outcomes(publication: Publication, community: Community) -> None:
     window, stored, unread = None, [], []
     last_night = manifest.without_refreshes().newest("recommendations", publication.output.last_date)
     if nights and last_night and last_night.run_date <= day:
-        first = micros(start_of(date.fromisoformat(nights[-1]), settings.timezone))
-        window = Window.of(first, micros(community.cut), manifest.periods, settings)
-        stored = [period for period in window.periods if _is_graded(storage, period)]
+        window = Window.of(_cut_of(nights[-1], settings), micros(community.cut), manifest.periods, settings)
+        stored = [period for period in window.periods if _is_graded(storage, period.run_id)]
         unread = [period for period in window.periods if period not in stored and _has_lists(storage, period)]
     if earlier and not (window and 0 < len(stored + unread) == len(window.periods)):
         publication.add(OUTCOMES, storage.read_table(earlier.folder(OUTCOMES)))
@@ -49,7 +46,7 @@ def add_outcomes(publication: Publication, community: Community) -> None:
             )
         with community.progress.stage(OUTCOMES), _apart(community.dataset) as dataset:
             events, schema = first_interactions(dataset, window), schema_of(GRADE_COLUMNS, **dataset.named_types)
-            grades = [storage.read_table(_folder(period), schema=schema) for period in stored]
+            grades = [storage.read_table(_folder(period.run_id), schema=schema) for period in stored]
             grades += [grade(dataset, storage, events, unread)] if unread else []
             clicks = None
             if read := community.inputs.impressions:
@@ -66,17 +63,19 @@ def store_grades(publication: Publication, community: Community, run_ids: Collec
         and (nights := [day for day in manifest.night_dates() if day <= publication.run.run_date])
     ):
         return
-    first = micros(start_of(date.fromisoformat(nights[-1]), settings.timezone))
-    for period, start, end in spans(manifest.periods, first, micros(community.cut)):
-        if period.run_id in run_ids and not _is_graded(storage, period) and _has_lists(storage, period):
+    for period, start, end in spans(manifest.periods, _cut_of(nights[-1], settings), micros(community.cut)):
+        if period.run_id in run_ids and not _is_graded(storage, period.run_id) and _has_lists(storage, period):
             with community.progress.stage("grade"), _apart(community.dataset) as dataset:
                 events = first_interactions(dataset, Window.of(start, end, [period], settings))
-                storage.write_table(grade(dataset, storage, events, [period]).coalesce(1), _folder(period))
+                storage.write_table(grade(dataset, storage, events, [period]).coalesce(1), _folder(period.run_id))
 
 
-def remove_used_grades(output: Output, cut: int) -> None:
-    """After a night with this cut."""
-    waiting = {period.run_id for period, _, _ in spans(output.manifest().periods, cut, NEVER)}
+def remove_used_grades(publication: Publication, community: Community) -> None:
+    """Those that a night has just published as outcomes, if it has any."""
+    if OUTCOMES not in publication.tables:
+        return
+    output = publication.output
+    waiting = {period.run_id for period, _, _ in spans(output.manifest().periods, micros(community.cut), NEVER)}
     for run_id in set(output.storage.children(GRADES)) - waiting:
         output.storage.delete(f"{GRADES}/{run_id}")
 
@@ -84,16 +83,20 @@ def remove_used_grades(output: Output, cut: int) -> None:
 def remove_unfinished_grades(storage: Storage) -> None:
     """Those of a refresh that was killed as it wrote them. The lists are still there, for the next one to grade."""
     for run_id in storage.children(GRADES):
-        if not storage.exists(f"{GRADES}/{run_id}/grades/_SUCCESS"):
+        if not _is_graded(storage, run_id):
             storage.delete(f"{GRADES}/{run_id}")
 
 
-def _folder(period: Period) -> str:
-    return f"{GRADES}/{period.run_id}/grades"
+def _cut_of(night: str, settings: Settings) -> int:
+    return micros(start_of(date.fromisoformat(night), settings.timezone))
 
 
-def _is_graded(storage: Storage, period: Period) -> bool:
-    return storage.exists(f"{_folder(period)}/_SUCCESS")
+def _folder(run_id: str) -> str:
+    return f"{GRADES}/{run_id}/grades"
+
+
+def _is_graded(storage: Storage, run_id: str) -> bool:
+    return storage.exists(f"{_folder(run_id)}/_SUCCESS")
 
 
 def _has_lists(storage: Storage, period: Period) -> bool:

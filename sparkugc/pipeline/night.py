@@ -269,8 +269,7 @@ def started(command: str, night: Night) -> Iterator[Run]:
                     workspace.clear()
                 raise
         workspace.clear()
-        if "outcomes" in publication.tables:
-            remove_used_grades(output, micros(community.cut))
+        remove_used_grades(publication, community)
         served_at = refreshed_at(output, publication.before, entry.run_date)
         try:
             if "recommendations" in publication.tables and (served_at or this.has_lost_rows):

@@ -12,11 +12,11 @@ from sparkugc.config.loading import parse_settings
 from sparkugc.config.schema import Settings
 from sparkugc.evaluation.outcomes import SCHEMA
 from sparkugc.evaluation.site_report import render_site_report
-from sparkugc.output.layout import ITEM_FACTS, SITE_REPORT
+from sparkugc.output.layout import ITEM_FACTS, OUTCOMES, SITE_REPORT
 from sparkugc.output.lookup import Lookup, Row
 from sparkugc.output.manifest import Entry
 from sparkugc.output.output import Output, published_output
-from sparkugc.output.runs import read_record, recorded_runs
+from sparkugc.output.runs import read_record, recorded_runs, start_date
 
 OUTCOME_DAYS, RUN_DAYS, SAMPLED_USERS = 90, 14, 3
 
@@ -28,9 +28,9 @@ def report(settings: Mapping[str, Any] | Settings, *, spark: SparkSession | None
     storage, lists = output.storage, output.manifest().latest()["recommendations"]
     lookup = Lookup.on_disk(storage.root) or Lookup.through_spark(output)
     samples = {user: _with_publicity(lookup, user) for user in _sampled_users(output, lists)}
-    # A run's id begins with its time.
-    began = date.fromisoformat(min(recorded_runs(output.table_writer))[:8])
-    page = render_site_report(lists, _outcomes(output, lists), _runs(output, lists), samples, began, settings.timezone)
+    days = recorded_runs(output.table_writer)
+    runs, began = _recent_runs(output, lists, days), start_date(min(days))
+    page = render_site_report(lists, _outcomes(output, lists), runs, samples, began, settings.timezone)
     storage.write(SITE_REPORT, page.encode())
     return str(storage.local_folder(SITE_REPORT) or storage.url(SITE_REPORT))
 
@@ -49,15 +49,15 @@ def _days_before(run: Entry, days: int) -> str:
 
 def _outcomes(output: Output, lists: Entry) -> pd.DataFrame:
     first = _days_before(lists, OUTCOME_DAYS)
-    if not any("outcomes" in tables for day, tables in output.manifest().dates.items() if day > first):
+    if not any(OUTCOMES in tables for day, tables in output.manifest().dates.items() if day > first):
         return SCHEMA.empty_table().to_pandas()
-    rows = output.table_writer.read("outcomes").where(F.col("run_date") > first)
+    rows = output.table_writer.read(OUTCOMES).where(F.col("run_date") > first)
     return rows.select(*SCHEMA.names).toArrow().to_pandas()
 
 
-def _runs(output: Output, lists: Entry) -> list[dict[str, Any]]:
-    days = recorded_runs(output.table_writer, lambda day: day > _days_before(lists, RUN_DAYS))
-    return [read_record(output.table_writer, Entry(run, day, "")) | {"run_date": day} for run, day in days.items()]
+def _recent_runs(output: Output, lists: Entry, days: Mapping[str, str]) -> list[dict[str, Any]]:
+    recent = (Entry(run_id, day, "") for run_id, day in days.items() if day > _days_before(lists, RUN_DAYS))
+    return [read_record(output.table_writer, run) | {"run_date": run.run_date} for run in recent]
 
 
 def _sampled_users(output: Output, lists: Entry) -> list[str]:
