@@ -104,6 +104,21 @@ def test_an_erasure_that_stops_halfway_is_finished_by_the_next(spark, tmp_path, 
     assert command("erase", conf) == 2
 
 
+def test_an_erasure_can_be_repeated_beside_a_similar_id_and_a_misspelt_one_is_refused(spark, tmp_path, capsys):
+    events = pd.DataFrame({"user_id": ["Bob", "bob", "ann"], "item_id": ["x", "y", "z"]})
+    events.to_parquet(tmp_path / "events.parquet")
+    conf, out = tmp_path / "conf.toml", tmp_path / "out"
+    conf.write_text(
+        f"input.interactions.path = '{tmp_path}/events.parquet'\noutput.path = '{out}'\nmodel.name = 'popularity'"
+    )
+    assert command("run", conf) == 0
+    assert [command("erase", conf, **erased(tmp_path, user)) for user in ("Bob", "Bob")] == [0, 0]
+    assert "Spell the ids alike" not in capsys.readouterr().err
+    assert [command("erase", conf, *rest, **erased(tmp_path, "Ann")) for rest in ([], ["--dry-run"])] == [2, 2]
+    assert "spells 'ann'" in capsys.readouterr().err
+    assert set(latest(out, "recommendations").user_id) == {"bob", "ann"}
+
+
 @pytest.mark.slow
 def test_a_first_night_that_failed_leaves_no_trace_either(spark, tmp_path, monkeypatch):
     conf, out = named_log().write(tmp_path, "[model]\nname = 'trending'"), tmp_path / "out"

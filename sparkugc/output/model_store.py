@@ -39,11 +39,11 @@ def store_model(publication: Publication, model: StoredModel, published: Collect
     publication.tables.append(MODEL)
 
 
-def add_rows(storage: Storage, run: Entry, table: str, rows: pa.Table) -> None:
+def add_rows(storage: Storage, run: Entry, table: str, rows: pa.RecordBatch) -> None:
     """To a table of a stored model, which need not have it yet. The same rows are not added twice."""
     described = json.loads(storage.read(run.folder(FILE)))
-    place, digest = described["tables"].setdefault(table, f"{MODEL}/{table}"), sha256(repr(rows.to_pydict()).encode())
-    storage.write_rows(run.folder(f"{place}/{digest.hexdigest()[:16]}.parquet"), rows)
+    place, digest = described["tables"].setdefault(table, f"{MODEL}/{table}"), sha256(rows.serialize())
+    storage.write_rows(run.folder(f"{place}/{digest.hexdigest()[:16]}.parquet"), pa.table(rows))
     storage.write(run.folder(FILE), json.dumps(described, indent=1).encode())
 
 

@@ -18,12 +18,13 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, Settings
-from sparkugc.data.rules import hashes_of
+from sparkugc.data.rules import check_named_ids, hashes_of, id_hash
+from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.output.erasure import Erased, erase_from_tables
 from sparkugc.output.erasure_of_texts import erase_from_records, erase_from_reports
-from sparkugc.output.layout import ERASURE, GRADES, ITEM_FACTS, JOURNAL, LIST_TABLES, SITE_REPORT, TABLES
+from sparkugc.output.layout import ERASED_USERS, ERASURE, GRADES, ITEM_FACTS, JOURNAL, LIST_TABLES, SITE_REPORT, TABLES
 from sparkugc.output.manifest import MODEL, Entry
 from sparkugc.output.model_store import add_rows
 from sparkugc.output.output import Output, existing_output
@@ -59,7 +60,7 @@ def erase(
             settle_unfinished(output)
             remove_unfinished_grades(storage)
         folders, is_resumed = list(_table_folders(storage)), storage.exists(NOTE)
-        erased, doubt = _whom_to_erase(storage, settings, folders)
+        erased, hashes, doubt = _whom_to_erase(storage, settings, folders)
         log.info("Erasing %d user(s) and %d item(s).", *map(len, erased))
         if not dry_run:
             storage.write(NOTE, json.dumps(erased.items.to_pylist()).encode())
@@ -73,6 +74,7 @@ def erase(
             reports=erase_from_reports(storage, erased, dry_run),
             runs=erase_from_records(output.table_writer, erased, dry_run),
         )
+        refusal = None if counts or is_resumed else doubt
         if not dry_run:
             _install_again(output, None if is_resumed else changed)
             record.counts, record.dropped = {"erased_users": len(erased.users)}, dict(counts)
@@ -80,9 +82,11 @@ def erase(
             # `report` takes no lock, and may have written it again meanwhile.
             storage.delete(SITE_REPORT)
             export_lists(output, settings)
+            if not refusal:
+                storage.write(ERASED_USERS, json.dumps(sorted(hashes.tolist())).encode())
             storage.delete(ERASURE)
-    if doubt and not (counts or is_resumed):
-        raise doubt
+    if refusal:
+        raise refusal
     if doubt:
         log.warning("%s", doubt)
     return dict(sorted(counts.items()))
@@ -101,10 +105,11 @@ def _table_folders(storage: Storage) -> Iterator[str]:
             yield from (each for each in tables if any(name.endswith(".parquet") for name in storage.children(each)))
 
 
-def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> tuple[Erased, InputError | None]:
+def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> tuple[Erased, Array, InputError | None]:
     """A site may have deleted the items already, so what the runs have stored of their creators counts too.
 
-    Also gives any doubt about an id's spelling. That must not keep the other users from being erased.
+    Also gives the users' hashes, and any doubt about an id's spelling, which must not keep the other users from
+    being erased.
     """
 
     def as_text(frame: DataFrame, *columns: str) -> DataFrame:
@@ -119,13 +124,9 @@ def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> 
     needed = settings.model_copy(update={"input": Input(items=items, erased_users=settings.input.erased_users)})
     with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
         bans = current_bans(frames, needed, [*stored, *filter(None, [lists])])
-        doubt = None
-        if lists:
-            try:
-                owners = frames.keep(lists.where("rank = 1").select("user_id"))
-                bans.rules.check_spelling(owners, owners, are_all=False)
-            except InputError as error:
-                doubt = error
+        given = bans.rules.as_given["erased_users"]
+        named = given.select(F.coalesce(F.col("user_id").cast("string"), "unfit_user_id").alias("user_id")).distinct()
+        doubt = _spelling_doubt(storage, frames, named, lists) if lists else None
         users = as_text(bans.rules.tables["excluded_users"], "user_id")
         facts = (
             as_text(each, "item_id", "creator_id") for each in stored if {"item_id", "creator_id"} <= {*each.columns}
@@ -134,7 +135,22 @@ def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> 
         theirs = theirs.join(F.broadcast(users.toDF("creator_id")), "creator_id").select("item_id").distinct()
         noted = json.loads(storage.read(NOTE)) if storage.exists(NOTE) else []
         ids = (each.toArrow().column(0).to_pylist() for each in (users, theirs))
-        return Erased(pa.array(next(ids), pa.string()), pa.array(sorted({*next(ids), *noted}), pa.string())), doubt
+        erased = Erased(pa.array(next(ids), pa.string()), pa.array(sorted({*next(ids), *noted}), pa.string()))
+        return erased, hashes_of(named, "user_id"), doubt
+
+
+def _spelling_doubt(storage: Storage, frames: Frames, named: DataFrame, lists: DataFrame) -> InputError | None:
+    """Not about the users of the last erasure: once Bob is gone, his id looks like a misspelling of bob's."""
+    if storage.exists(ERASED_USERS):
+        hashes = pa.array(json.loads(storage.read(ERASED_USERS)), pa.int64())
+        known = storage.spark.createDataFrame(pa.table({"hash": hashes}))
+        named = named.select("user_id", id_hash("user_id")).join(known, "hash", "left_anti").drop("hash")
+    owners, named = frames.keep(lists.where("rank = 1").select("user_id")), frames.keep(named)
+    try:
+        check_named_ids("input.erased_users", "user_id", frames.lookup(named, named.count()), owners, are_all=False)
+    except InputError as doubt:
+        return doubt
+    return None
 
 
 def _mark_in_models(storage: Storage, folders: list[str], erased: Erased) -> None:
@@ -142,10 +158,9 @@ def _mark_in_models(storage: Storage, folders: list[str], erased: Erased) -> Non
     condensed = [folder for folder in folders if folder.endswith(f"/{MODEL}/kept_events")]
     if condensed and len(erased.items):
         hashes = hashes_of(storage.spark.createDataFrame(pa.table({"item_id": erased.items})), "item_id")
+        rows = pa.record_batch({"hash": np.sort(hashes)})
         for folder in condensed:
-            add_rows(
-                storage, Entry(folder.split("/")[1], "", ""), "excluded_items", pa.table({"hash": np.sort(hashes)})
-            )
+            add_rows(storage, Entry(folder.split("/")[1], "", ""), "excluded_items", rows)
 
 
 def _install_again(output: Output, changed: Mapping[str, int] | None) -> None:
