@@ -1,6 +1,6 @@
 """DataFrames in, DataFrames out, on the caller's session. The commands are built on this."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from datetime import date as Date
@@ -24,7 +24,7 @@ from sparkugc.engine.session import count_tasks
 from sparkugc.engine.spark import SparkEngine, Table
 from sparkugc.engine.stores import Store
 from sparkugc.engine.versions import check_spark
-from sparkugc.errors import InputError, suggestion
+from sparkugc.errors import InputError, SpellingError, suggestion
 from sparkugc.evaluation.protocols import Protocol
 from sparkugc.features.cache import FEATURE_TABLES, Features, Given
 from sparkugc.models import tables
@@ -35,8 +35,8 @@ from sparkugc.output.layout import LIST_TABLES
 from sparkugc.output.model_store import StoredModel
 from sparkugc.output.runs import RunRecord
 from sparkugc.pipeline.executors import check_device, probe_text_model
-from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
-from sparkugc.pipeline.stored_models import to_stored
+from sparkugc.pipeline.refresh_input import condensed_inputs, whole_log_tables
+from sparkugc.pipeline.stored_models import TextVectors, to_stored, use_model
 from sparkugc.progress import Progress, log
 from sparkugc.retrieval.ranker import Ranker
 from sparkugc.retrieval.scan import Order
@@ -88,7 +88,7 @@ class Community:
             with self.progress.stage("read"):
                 self.inputs = inputs or read_inputs(spark, self.settings, self._given)
                 wanted = without_dropped(self._frames, self.inputs, self.settings, micros(self.cut))
-                self.indexed_items = wanted.items
+                self.indexed_items = wanted.items  # fewer than the input's, where the log is condensed
                 dataset = build_dataset(self._engine.scope("read"), self._frames, wanted, self.settings, self.cut)
                 if not had_members:
                     refuse_unmatched(dataset.counts)
@@ -278,6 +278,45 @@ class Community:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+def refreshed(
+    spark: SparkSession,
+    settings: Settings,
+    stored: StoredModel,
+    at: datetime,
+    given: Mapping[str, DataFrame],
+    added: Sequence[TextVectors],
+    needs_all_items: bool,
+    had_members: bool,
+) -> Community:
+    """The site as of `at`, with this model."""
+
+    def opened(inputs: Inputs | None) -> Community:
+        community = Community(settings=settings, spark=spark, inputs=inputs, at=at, had_members=had_members, **given)  # type: ignore[arg-type]
+        try:
+            community.features.given = replace(community.features.given, half_life=stored.log.get("half_life"))
+            use_model(community, stored, added)
+            if settings.refresh.active_days and not community.dataset.log.has_times:
+                raise InputError("refresh.active_days needs times, and the log has none. Drop it.")
+        except BaseException:
+            community.close()
+            raise
+        return community
+
+    check_device(spark, settings)
+    if inputs := condensed_inputs(spark, settings, stored, at, given, needs_all_items):
+        try:
+            community = opened(inputs)
+        except SpellingError:
+            # The condensed log lacks the excluded users and the old items, so a rule's id may only seem misspelt.
+            log.info("A rule names an id that resembles another, so the log is read whole.")
+            return opened(None)
+        if not (stored.log["shows_dropped"] and community.ranker.may_run_short):
+            return community
+        community.close()
+        log.info("Some list needs items that the model's pool lacks, so the log is read whole.")
+    return opened(None)
 
 
 def _checked_frames(**frames: DataFrame | None) -> dict[str, DataFrame]:

@@ -25,12 +25,12 @@ from sparkugc.output.publication import Publication, publishing
 from sparkugc.output.retention import REFRESHES_KEPT, UNGRADED_REFRESHES_KEPT, old_refreshes, remove_old_refreshes
 from sparkugc.output.runs import new_run, read_record
 from sparkugc.pipeline import gates
-from sparkugc.pipeline.api import COPIED, Community
+from sparkugc.pipeline.api import COPIED, Community, refreshed
 from sparkugc.pipeline.bans import current_bans
 from sparkugc.pipeline.export import exporting
 from sparkugc.pipeline.grading import store_grades
 from sparkugc.pipeline.item_tables import store_item_facts, store_titles
-from sparkugc.pipeline.refresh_input import refreshed, whole_log_tables
+from sparkugc.pipeline.refresh_input import whole_log_tables
 from sparkugc.pipeline.stored_lists import eligible_rows
 from sparkugc.pipeline.takedown import remove_excluded, take_down, taking_down_if_refused
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
