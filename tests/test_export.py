@@ -257,6 +257,8 @@ def test_every_publication_is_exported_and_a_trial_is_not(site, servers, tmp_pat
         ({"postgres": {"url": "postgresql://feed:hunter2@db/site"}}, "PGPASSWORD"),
         ({"postgres": {"url": "postgresql://feed@db/site?password=hunter2"}}, "PGPASSWORD"),
         ({"redis": {"url": "redis://:hunter2@cache:6379/0"}}, "REDIS_PASSWORD"),
+        ({"redis": {"url": "redis://:12/hunter2@cache:6379/0"}}, "REDIS_PASSWORD"),
+        ({"postgres": {"url": "postgresql://feed:my hunter2@db/site"}}, "PGPASSWORD"),
         ({"redis": {"url": "cache:6379"}}, "redis://"),
         ({"postgres": {"url": "postgresql://db/site", "schema": "é" * 32}}, "63 bytes"),
     ],

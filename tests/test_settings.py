@@ -55,6 +55,7 @@ def test_spark_properties_are_flattened_and_prefixed(conf):
         ("train.l2=nan", "train.l2: should be a finite number"),
         ("input.interactions.time=true", "input.interactions.time: should be a valid string, not True."),
         ("input.items.creator=author", "input.items names no data"),
+        ("evaluate.baselines.ours.format=csv", "evaluate.baselines.ours names no data"),
         ("timezone=Mars/Olympus", "timezone: 'Mars/Olympus' is no time zone"),
         ("model=abcprec", "model: should be a section"),
         ("output.path.x=1", "path is a value, not a section"),

@@ -12,7 +12,7 @@ from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from sparkugc.config.limits import MAX_DEPTH, MAX_SIZE, TOO_DEEP, check_size, excerpt, is_too_deep
-from sparkugc.config.schema import MAX_VARIANTS, ModelName, Settings, flatten
+from sparkugc.config.schema import MAX_VARIANTS, ModelName, Settings, Source, flatten
 from sparkugc.config.secrets import PASSWORD_IN_URL, note_secrets, redact
 from sparkugc.errors import InputError, suggestion
 
@@ -32,10 +32,7 @@ def load_settings(path: str | Path, overrides: Iterable[str] = ()) -> Settings:
     check_size(given)
     note_secrets(given)
     settings = parse_settings(given)
-    for name in type(settings.input).model_fields:
-        source = getattr(settings.input, name)
-        if source and not (source.path or source.table or source.query):
-            raise InputError(f"input.{name} names no data. Set its path, table or query.")
+    _require_data(settings.sources)
     if not (settings.output.path or settings.output.database):
         raise InputError("output.path is not set. Name the folder that the tables go to, or an output.database.")
     paths = {name: source.path for name, source in settings.sources.items()} | {"output": settings.output.path}
@@ -55,8 +52,16 @@ def parse_settings(given: Mapping[str, Any] | Settings) -> Settings:
         raise InputError(f"settings should be a mapping, not a {type(given).__name__}.")
     check_size(given)
     settings = _validated(given)
+    # Through the Python API an input may come as a DataFrame, but a baseline cannot.
+    _require_data(settings.baselines)
     _check_variations(settings)
     return settings
+
+
+def _require_data(sources: Mapping[str, Source]) -> None:
+    for name, source in sources.items():
+        if not (source.path or source.table or source.query):
+            raise InputError(f"{excerpt(name)} names no data. Set its path, table or query.")
 
 
 def _read(path: str | Path) -> dict[str, Any]:

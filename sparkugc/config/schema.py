@@ -166,6 +166,7 @@ class Server(Section):
     @field_validator("url")
     @classmethod
     def _is_plain_url(cls, url: str) -> str:
+        # Stricter than PASSWORD_IN_URL, which must let pass a path or a sentence that merely has an @ after a port.
         if re.search(r"://[^/@]*:[^@]*@|[?&\s]\w*password\s*=", url):
             raise ValueError(f"holds a password, which would reach the logs. Give it in {cls.password_variable}.")
         if url.partition("://")[0] not in cls.schemes:
@@ -194,7 +195,7 @@ class Redis(Server):
 
 
 class Export(Section):
-    """Each has a module of its name in output/export."""
+    """Each has a module of its name in output/export. No other code names a kind of server."""
 
     postgres: Postgres | None = None
     redis: Redis | None = None
@@ -316,12 +317,10 @@ class Evaluate(Section):
         return {name: dict(flatten(changes)) for name, changes in given.items()}
 
     @model_validator(mode="after")
-    def _baselines_are_complete(self) -> Self:
-        for name, source in self.baselines.items():
+    def _baselines_are_no_models(self) -> Self:
+        for name in self.baselines:
             if name in (*get_args(ModelName), *USUAL_VARIANTS, *self.variants):
                 raise ValueError(f"baselines.{name} has the name of a model. Choose another.")
-            if not (source.path or source.table or source.query):
-                raise ValueError(f"baselines.{excerpt(name)} names no data. Set its path, table or query.")
         return self
 
     @model_validator(mode="after")
@@ -374,10 +373,14 @@ class Settings(Section):
     spark: dict[str, str] = Field(default={}, max_length=MAX_ENTRIES)
 
     @property
+    def baselines(self) -> dict[str, Source]:
+        """By their setting."""
+        return {f"evaluate.baselines.{name}": source for name, source in self.evaluate.baselines.items()}
+
+    @property
     def sources(self) -> dict[str, Source]:
         """All that are set, by their setting."""
-        baselines = {f"evaluate.baselines.{name}": source for name, source in self.evaluate.baselines.items()}
-        return {f"input.{name}": source for name, source in self.input if source} | baselines
+        return {f"input.{name}": source for name, source in self.input if source} | self.baselines
 
     @model_validator(mode="after")
     def _text_model_has_text(self) -> Self:
