@@ -7,23 +7,12 @@ import pandas as pd
 import pyarrow.parquet as pq
 
 from sparkugc.cli import main
+from sparkugc.cli.arguments import DATED
 
 
 def command(name, conf, *rest, date="2024-01-01", **settings):
     overrides = [part for key, value in settings.items() for part in ("--set", f"{key.replace('__', '.')}={value}")]
-    return main(
-        [
-            name,
-            str(conf),
-            *rest,
-            *(
-                ["--date", date]
-                if name not in ("backfill", "rollback", "refresh", "erase", "export", "report", "show")
-                else []
-            ),
-            *overrides,
-        ]
-    )
+    return main([name, str(conf), *rest, *(["--date", date] if name in DATED else []), *overrides])
 
 
 def current(out):

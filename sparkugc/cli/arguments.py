@@ -17,11 +17,12 @@ JOBS = {
     "tune": "search for better settings, and write them as TOML",
     "report": "write one page for the site's owner: are the lists used, and are the runs healthy?",
     "show": "print a user's current list, or an item's similar items",
-    "export": "copy the current lists to Postgres or Redis",
+    "export": "copy the current lists to the servers of [export]",
     "sql": "query the published tables",
 }
 STAGES = ("run", "features", "train", "recommend")
 GATED = (*STAGES, "refresh", "backfill", "rollback")
+DATED = (*STAGES, "check", "evaluate", "tune", "sql")
 
 
 def build_parser() -> ArgumentParser:
@@ -35,7 +36,7 @@ def build_parser() -> ArgumentParser:
         if name in GATED:
             redo = ", and run finished dates again" if name == "backfill" else ""
             command.add_argument("--force", action="store_true", help=f"publish even if a gate refuses{redo}")
-        if name not in ("refresh", "backfill", "rollback", "erase", "report", "show", "export"):
+        if name in DATED:
             command.add_argument("--date", metavar="YYYY-MM-DD", help="the run date; default: today")
         command.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="override a setting")
     commands.choices["refresh"].add_argument(

@@ -4,8 +4,8 @@ from argparse import Namespace
 
 from sparkugc.cli.session import start_session
 from sparkugc.config.schema import Settings
-from sparkugc.pipeline.export import export, servers
+from sparkugc.pipeline.export import export
 
 
 def main(options: Namespace, settings: Settings) -> None:
-    export(settings, spark=start_session(settings, [module.__name__ for module, _ in servers(settings).values()]))
+    export(settings, spark=start_session(settings))

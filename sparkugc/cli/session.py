@@ -18,8 +18,8 @@ FOR_TRAINING = (*FOR_RANKING, "sparkugc.models.factors.partition")
 
 def start_session(settings: Settings, preloaded: Sequence[str] = FOR_ANY_TASK) -> SparkSession:
     if preloaded:
-        # Only the commands that run tasks can export.
-        servers(settings)
+        # Only the commands that run tasks can export. A missing library shows here, before Spark starts.
+        preloaded = [*preloaded, *(module.__name__ for module, _ in servers(settings).values())]
     spark = start_spark(settings.spark, session_defaults(settings), preloaded)
     start_workers(spark)
     return spark

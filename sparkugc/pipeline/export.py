@@ -28,7 +28,8 @@ from sparkugc.progress import Progress, log
 def export(settings: Mapping[str, Any] | Settings, *, spark: SparkSession | None = None) -> None:
     """Copy the current lists to the servers of `export`."""
     if not servers(settings := parse_settings(settings)):
-        raise InputError("There is nowhere to export to. Add [export.postgres] or [export.redis].")
+        sections = " or ".join(f"[export.{name}]" for name, _ in settings.export)
+        raise InputError(f"There is nowhere to export to. Add {sections}.")
     output = published_output(spark or SparkSession.active(), settings)
     # Like a refresh, it makes a night wait and not fail.
     with output.storage.lock(is_refresh=True):
