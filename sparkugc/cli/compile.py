@@ -5,7 +5,6 @@ from argparse import Namespace
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from sparkugc.config.schema import Settings
 from sparkugc.engine.code_cache import PORTABLE
 from sparkugc.engine.signatures import compile_loop, recorded
 from sparkugc.progress import log
@@ -14,7 +13,7 @@ from sparkugc.progress import log
 MOST_PROCESSES = 8
 
 
-def main(options: Namespace, settings: Settings) -> None:
+def main(options: Namespace) -> None:
     if options.portable:
         os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"] = PORTABLE
     log.info("Compiling %d loops.", len(loops := recorded()))

@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 
+from sparkugc.cli.outages import outages_explained
 from sparkugc.cli.session import FOR_TRAINING, start_session
 from sparkugc.config.loading import load_settings
 from sparkugc.config.schema import Settings
@@ -63,13 +64,12 @@ QUERIES = {
 }
 
 
-def main(options: Namespace, settings: Settings) -> None:
+def main(options: Namespace) -> None:
     folder = Path(options.folder).absolute()
     conf = folder / "demo.toml"
     is_ours = conf.is_file() and conf.read_bytes().startswith(HEADING.encode())
     if folder.exists() and not is_ours and (folder.is_file() or any(folder.iterdir())):
         raise InputError(f"{folder} is not an empty folder. Give the demo a new one.")
-    now = datetime.now(UTC)
     places = {"interactions": "interactions.parquet", "items": "items.parquet", "output": "output"}
     sections = {name: {"path": str(folder / file)} for name, file in places.items()}
     given = {"input": {"interactions": sections["interactions"], "items": sections["items"] | {"text": "title"}}}
@@ -78,10 +78,16 @@ def main(options: Namespace, settings: Settings) -> None:
         conf.write_text(f"{HEADING}\n{tomli_w.dumps(given | {'output': sections['output']})}", encoding="utf-8")
     except OSError as error:
         raise InputError(f"Cannot write to {folder}: {error.strerror}. Give the demo another folder.") from None
+    settings = load_settings(conf)
+    with outages_explained(settings):
+        _run(folder, settings)
+    print(f'\nAsk your own: sparkugc sql {shlex.quote(str(conf))} "SELECT * FROM latest_fallback LIMIT 5"')
+
+
+def _run(folder: Path, settings: Settings) -> None:
+    now = datetime.now(UTC)
     for name, table in generate_community(now).items():
         pq.write_table(table, folder / f"{name}.parquet")
-
-    settings = load_settings(conf)
     spark = start_session(settings, FOR_TRAINING)
     # Five runs' stages would bury the lists.
     stage_log.setLevel(logging.WARNING)
@@ -90,12 +96,11 @@ def main(options: Namespace, settings: Settings) -> None:
     backfill(Night(spark, settings, last, force=True), last - timedelta(days=NIGHTS - 1), dry_run=False)
     refresh(Refresh(spark, settings, now, force=True))
     output = open_output(spark, settings)
-    spark.read.parquet(escape_pattern(str(folder / places["items"]))).createOrReplaceTempView("items")
+    spark.read.parquet(escape_pattern(str(folder / "items.parquet"))).createOrReplaceTempView("items")
     for title, query in QUERIES.items():
         print(f"\n{title}\n\n{query}\n")
         print_query(output, query, "table", sys.stdout)
     print(f"\nHow well the lists did: {report(settings, spark=spark)}")
-    print(f'\nAsk your own: sparkugc sql {shlex.quote(str(conf))} "SELECT * FROM latest_fallback LIMIT 5"')
 
 
 def generate_community(now: datetime) -> dict[str, pa.Table]:

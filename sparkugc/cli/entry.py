@@ -2,16 +2,15 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from argparse import Namespace
+from collections.abc import Callable, Sequence
 from importlib import import_module
 
 from sparkugc.cli.arguments import build_parser
+from sparkugc.cli.outages import outages_explained
 from sparkugc.config.limits import excerpt
 from sparkugc.config.loading import load_settings
-from sparkugc.config.schema import Output, Settings
 from sparkugc.config.secrets import redact
-from sparkugc.engine.outages import disk_full, is_disk_full, unavailable
 from sparkugc.errors import SparkugcError
 from sparkugc.progress import BarAwareHandler, log, stage_log
 lazy from sparkugc.engine.session import has_jvm_ended
@@ -30,11 +29,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if "conf" in options:
             settings = load_settings(options.conf, options.set)
+            with outages_explained(settings):
+                _command(options)(options, settings)
         else:
-            settings = Settings(output=Output(path=getattr(options, "folder", None)))
-        with _outages_explained(settings):
-            # Only this command's module is loaded: Spark takes a second, and the libraries of `evaluate` several.
-            import_module(f"sparkugc.cli.{options.module}").main(options, settings)
+            _command(options)(options)
     except SparkugcError as error:
         print(
             "\n".join(excerpt(line, LONGEST_LINE) for line in redact(f"sparkugc: {error}").splitlines()),
@@ -53,21 +51,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
+def _command(options: Namespace) -> Callable[..., None]:
+    """Only this command's module is loaded: Spark takes a second, and the libraries of `evaluate` several."""
+    return import_module(f"sparkugc.cli.{options.module}").main
+
+
 class RedactingFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return redact(super().format(record))
-
-
-@contextmanager
-def _outages_explained(settings: Settings) -> Iterator[None]:
-    try:
-        yield
-    except SparkugcError, BrokenPipeError:
-        raise
-    except Exception as error:
-        if is_disk_full(error):
-            raise disk_full(error, settings) from None
-        # A JVM that has ended refuses connections too.
-        if (outage := unavailable(error)) and not has_jvm_ended():
-            raise outage from None
-        raise

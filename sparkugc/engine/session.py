@@ -73,8 +73,9 @@ def start_spark(
     an embedded one start with the `preloaded` modules.
     """
     check_classic(properties)
-    is_embedded = not SparkSession.getActiveSession() and "PYSPARK_GATEWAY_PORT" not in os.environ
-    if not SparkSession.getActiveSession():
+    is_new = not SparkSession.getActiveSession()
+    is_embedded = is_new and "PYSPARK_GATEWAY_PORT" not in os.environ
+    if is_new:
         if not is_embedded:
             SparkContext._ensure_initialized()
             given = dict(SparkConf().getAll())

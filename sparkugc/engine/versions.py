@@ -6,6 +6,7 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from glob import glob
 from pathlib import Path
+from typing import Any
 
 import pyspark
 from pyspark.sql import SparkSession
@@ -46,10 +47,8 @@ def check_spark(spark: SparkSession) -> None:
     line = spark_line(spark.version)
     _check_line(line)
     # On a wrong Java a session starts, and fails at the first file.
-    if jvm := getattr(spark, "_jvm", None):
-        _check_java(
-            line, int(jvm.System.getProperty("java.specification.version")), jvm.System.getProperty("java.home")
-        )
+    jvm: Any = spark._jvm
+    _check_java(line, int(jvm.System.getProperty("java.specification.version")), jvm.System.getProperty("java.home"))
 
 
 def check_classic(properties: Mapping[str, str]) -> None:
