@@ -27,7 +27,7 @@ def main(site, options):
     first, last = (str((pd.Timestamp.today() - pd.Timedelta(days=back)).date()) for back in (2, 1))
     one_split = {
         "evaluate.repeats": 1,
-        "evaluate.models": ["popularity", "naive_bayes", "abcprec"],
+        "evaluate.models": ["abcprec", "cprec", "bpr"],
         "evaluate.exhibits": False,
     }
     submit = [
@@ -43,7 +43,7 @@ def main(site, options):
         "run through spark-submit": [*submit, Path(__file__).parents[1] / "jobs/nightly.py", conf],
         "recommend": sparkugc(site, "recommend", conf),
         "sql": sparkugc(site, "sql", conf, "SELECT count(DISTINCT item_id) FROM latest_recommendations"),
-        "evaluate, 3 models on 1 split": sparkugc(site, "evaluate", conf, **one_split),
+        "evaluate, 3 factor models on 1 split": sparkugc(site, "evaluate", conf, **one_split),
         "tune, 2 trials": sparkugc(site, "tune", conf, **{"tune.trials": 2}),
         "backfill, 2 dates": sparkugc(site, "backfill", conf, "--from", first, "--to", last, "--set", with_times),
         "demo": [sys.executable, "-m", "sparkugc", "demo", site.work / "demo"],

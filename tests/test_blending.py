@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.sparse import csr_array
 
 from benchmarks.memory_log import indexed, table
 from sparkugc.config.loading import parse_settings
@@ -23,6 +24,7 @@ from sparkugc.models.blend.least_squares import improved
 from sparkugc.models.blend.proposals import Proposals, load_pool, with_user_model
 from sparkugc.models.blend.reranker import Reranker, untrained
 from sparkugc.models.blend.signals import HALF_LIVES, ITEM_SIGNALS, SIGNALS, USER_SIGNALS
+from sparkugc.models.blend.user_neighbours import MOST_USERS_OF_AN_ITEM, Neighbours
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.scan import Audience, Order
@@ -186,6 +188,29 @@ def test_no_candidate_and_no_signal_has_seen_a_later_pair(monkeypatch, seed, hal
     (pairs, works), now = random_site(seed), 5
     whole, cut = (signals_of(given, works, now, half_life) for given in (pairs, pairs[pairs.age > now]))
     pd.testing.assert_frame_equal(whole, cut, atol=1e-4)
+
+
+@pytest.mark.parametrize(("seed", "partitions"), [(0, 1), (1, 3)])
+def test_the_neighbour_lift_agrees_with_its_definition(seed, partitions):
+    (pairs, works), now = random_site(seed), 4
+    found = signals_of(pairs, works, now, None, partitions).neighbour_lift
+    edges = pd.concat([pairs[pairs.age > now], works[works.user >= 0]])
+    items_of, users_of = (edges.groupby(one)[other].agg(set) for one, other in (("user", "item"), ("item", "user")))
+
+    def likeness(user, other):
+        shared = items_of[user] & items_of[other]
+        return sum(len(users_of[item]) ** -0.5 for item in shared) * len(items_of[other]) ** -0.5
+
+    for (user, item), value in found.items():
+        audience, usual = users_of.get(item, ()), np.mean([likeness(user, other) for other in items_of.index])
+        lift = sum(likeness(user, other) for other in audience) / (len(audience) + 2) / usual
+        assert value == pytest.approx(math.log(lift + 0.2), abs=1e-5)
+    assert found.std() > 0.1
+
+
+def test_the_sample_of_neighbours_is_bounded_however_popular_the_items_are():
+    sample = Neighbours.sampled(csr_array(np.random.default_rng(0).random((5000, 20)) < 0.5))
+    assert np.diff(sample.starts).mean() == pytest.approx(MOST_USERS_OF_AN_ITEM, rel=0.1)
 
 
 def test_least_squares_does_not_depend_on_the_partitions():

@@ -36,6 +36,7 @@ PROPOSED = {
     "creator": (30, 30),
     "trending": (120, 10),
     "trending_alike": (160, 0),
+    "embedding": (0, 50),
     "terms": (20, 50),
     "content_vector": (30, 50),
 }
@@ -47,7 +48,8 @@ SHORT_FEED, SHARE_IN_A_FEED, SHARE_IN_A_GROUP = 10, 0.4, 0.15
 LIKENESS_WEIGHT = 5
 # The same for content. Without times, popularity says far less of an item, and content may outweigh any.
 CONTENT_WEIGHT = (10, 50)
-# With times, vectors are searched among this many of the most trending items. Hardly any other would get in.
+# Content with times, and embeddings without, are searched among this many of the most trending items. Hardly any
+# other would get in.
 SEARCHED_BY_VECTOR = 2**14
 NOT_PROPOSED = 255
 
@@ -116,6 +118,10 @@ class Sources:
                 )
                 queries = LIKENESS_WEIGHT * unit_length(audience.users["embedding"])
                 self.factors.offer(heaps["trending_alike"], audience.with_users(vector=queries), alike)
+            else:
+                popular = _most_trending(items, np.arange(len(items["item"])))
+                alike = _searched(items, popular, items["embedding"][popular], np.zeros(len(popular), np.float32))
+                self.factors.offer(heaps["embedding"], audience.with_users(vector=audience.users["embedding"]), alike)
             if interests:
                 self._offer_by_content(heaps, audience, items, interests)
 
@@ -155,16 +161,21 @@ class Sources:
         offer_by_terms(heaps["terms"], audience.personal, queries, documents, items, items["log_trend"])
         rows, queries = np.flatnonzero(documents.vector.any(axis=1)[items["item"]]), weight * interests.vector_queries
         if self.has_times:
-            rows = np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:SEARCHED_BY_VECTOR]])
+            rows = _most_trending(items, rows)
         if len(rows):
-            searched = {
-                name: items[name][rows] for name in ("item", "creator", "log_trend", "audiences") if name in items
-            }
-            block = ItemBlock(
-                searched | {"vector": documents.vector[searched["item"]], "bias": searched["log_trend"]}, {}
-            )
+            block = _searched(items, rows, documents.vector[items["item"][rows]], items["log_trend"][rows])
             askers = audience.with_users(vector=queries, scored=queries.any(axis=1))
             self.factors.offer(heaps["content_vector"], askers, block)
+
+
+def _most_trending(items: Arrays, rows: Array) -> Array:
+    return np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:SEARCHED_BY_VECTOR]])
+
+
+def _searched(items: Arrays, rows: Array, vector: Array, bias: Array) -> ItemBlock:
+    """These rows of the items, to be searched by other vectors than their own."""
+    columns = {name: items[name][rows] for name in ("item", "creator", "audiences") if name in items}
+    return ItemBlock(columns | {"vector": vector, "bias": bias}, {})
 
 
 def followed(pairs: Ragged, older: Ragged | None = None) -> Ties:

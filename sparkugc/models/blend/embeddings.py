@@ -26,7 +26,7 @@ NOISE, NOISE_ROWS = 0.01, 4099
 # What an item outside the pool counts for in its user's mean, where the user's own starting vector stands in for it.
 OUTSIDE_WEIGHT = 3
 # The confidence in an edge grows with the root of the graph's sparsity, and L2 with the confidence.
-CONFIDENCE_SCALE, L2_PER_CONFIDENCE = 1.7, 4
+CONFIDENCE_SCALE, L2_PER_CONFIDENCE = 1.7, 5
 
 
 class Graph(NamedTuple):

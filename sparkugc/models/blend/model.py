@@ -119,7 +119,16 @@ class BlendRecommender(Recommender):
         catalogue = BlendCatalogue(log.engine.share(pool.only(*SHARED_KINDS)), others)
         scorer = BlendScorer(log.detached(), _sources(log, settings, fitted.figures, reranker.has_content), reranker)
         last = "trending" if log.has_times else "popularity"
-        names = ["abcprec", "naive_bayes", "creator", last, last, *["content"] * 2 * reranker.has_content, last]
+        names = [
+            "abcprec",
+            "naive_bayes",
+            "creator",
+            last,
+            last,
+            "abcprec",
+            *["content"] * 2 * reranker.has_content,
+            last,
+        ]
         ranking = Ranking(scorer, names, catalogue.load)
         share = pool.figures["shown"] / max(log.shown_count, 1)
         approximations = {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}

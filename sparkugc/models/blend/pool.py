@@ -38,8 +38,10 @@ COMPONENT_TABLES = ("user_state", "item_state", "cooccurrence", "item_totals", "
 # The columns that have one value for each moment.
 BY_MOMENT = ("member", "exists", "log_trend", "signals", "embedding")
 INDEX_COLUMNS = ("item", "creator", "shown", "member", "audiences")
+# What one task makes for a log without times.
+WHOLE_KINDS = ("least_squares", "user_neighbours")
 SHARED_KINDS, USER_KINDS = (
-    ("pool", "neighbours", "least_squares", "pool_content"),
+    ("pool", "neighbours", "pool_content", *WHOLE_KINDS),
     ("user_model", "fans", "outside_content", "older_ties"),
 )
 
@@ -218,7 +220,7 @@ def _assemble(plan: PoolPlan, index: Shared, partition: Partition) -> Iterator[B
     pairs = select_rows(pairs, find(rows["item"], pairs["item"]) >= 0)
     pairs = select_rows(pairs, find(members, pairs["given_item"]) >= 0)
     yield partition.block("neighbours", neighbour_rows(pairs, partition["estimates"]))
-    yield from (block for block in partition.inbox if block.kind in ("fans", "least_squares"))
+    yield from (block for block in partition.inbox if block.kind in ("fans", *WHOLE_KINDS))
 
 
 def at_moment(pool: Arrays, moment: int) -> Arrays:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -16,14 +17,17 @@ from sparkugc.models.blend.candidates import NOT_PROPOSED, Candidates, Sources, 
 from sparkugc.models.blend.embeddings import Graph, LeastSquares, edges_before, user_means
 from sparkugc.models.blend.interests import Interests
 from sparkugc.models.blend.older_history import NO_OLDER_HISTORY, older_ties
-from sparkugc.models.blend.pool import at_moment
+from sparkugc.models.blend.pool import WHOLE_KINDS, at_moment
 from sparkugc.models.blend.signals import (
     ITEM_SIGNALS,
     MATCH_SIGNALS,
+    OF_CANDIDATE,
     PAIR_SIGNALS,
     SIGNALS,
     SOURCES,
     USER_SIGNALS,
+    CandidatePairs,
+    Histories,
     signal_names,
     user_signals,
 )
@@ -35,7 +39,7 @@ USERS_AT_ONCE = 16
 OUTSIDE_COLUMNS = ("outside_tokens", "outside_vector")
 WORKS, AGE, IDLE = ITEM_SIGNALS.index("creator_works"), ITEM_SIGNALS.index("age"), USER_SIGNALS.index("idle")
 FIRST_SCORE, FIRST_OF_ITEM, FIRST_OF_USER = len(SOURCES), len(PAIR_SIGNALS), len(PAIR_SIGNALS) + len(ITEM_SIGNALS)
-FIRST_OF_CONTENT = len(SIGNALS)
+FIRST_OF_CANDIDATE, FIRST_OF_CONTENT = FIRST_OF_USER + len(USER_SIGNALS), len(SIGNALS)
 FIGURES_OF_A_NODE = max(len(ITEM_SIGNALS) + 2, len(USER_SIGNALS) + 2, FLOATS_IN_A_CACHE_LINE)
 BIAS, NORM = FIGURES_OF_A_NODE - 2, FIGURES_OF_A_NODE - 1
 # A table of this many marks, by a creator's lowest bits, rules out most ties without a search.
@@ -59,7 +63,7 @@ def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
     blocks = shared.blocks()
     items, neighbours = at_moment(joined(of_kind(blocks, "pool")), moment), joined(of_kind(blocks, "neighbours"))
     by_place = {name: find(items["item"], neighbours[name]) for name in ("item", "candidate")}
-    whole = {each.kind: each.arrays for each in blocks if each.kind in ("least_squares", "pool_content")}
+    whole = {each.kind: each.arrays for each in blocks if each.kind in (*WHOLE_KINDS, "pool_content")}
     return ItemBlock(items, {"neighbours": neighbours | by_place} | whole)
 
 
@@ -104,6 +108,7 @@ class Proposals:
     interests: Interests | None
     shares: Shares | None
     propose: Callable[[Audience], Candidates]  # for the same users with other memberships
+    paired: Callable[[Array, Array], CandidatePairs]  # from the candidates' starts and places
 
     @classmethod
     def made(
@@ -121,7 +126,8 @@ class Proposals:
             embedding = LeastSquares(items["embedding"], float(pool.extra["least_squares"]["confidence"])).users(
                 graph.weights
             )
-        signals = user_signals(users, pairs, works, items, now, log.has_times)
+        histories = Histories(users, pairs, works, pairs.where(pairs.columns["place"] >= 0), items, now)
+        signals = user_signals(histories, log.has_times)
         edges = pairs.lengths + works.lengths + users["older_pairs"] + users["older_works"]
         audience = audience.with_users(embedding=embedding, signals=signals, scored=edges > 0)
 
@@ -150,7 +156,8 @@ class Proposals:
         def propose(members: Audience) -> Candidates:
             return sources.propose(lists_of(members), by_place, follows, eligible, interests, shares, of_all_groups)
 
-        return cls(sources, audience, items, propose(audience), follows, interests, shares, propose)
+        paired = partial(CandidatePairs, histories=histories, edges=graph.weights, pool=pool)
+        return cls(sources, audience, items, propose(audience), follows, interests, shares, propose, paired)
 
     def signals(self) -> Iterator[tuple[slice, Array]]:
         """One row of signals for each of a stretch of the candidates. Each result is overwritten by the next."""
@@ -163,13 +170,19 @@ class Proposals:
             np.float32
         )
         width = len(signal_names(self.sources.has_content))
-        out = np.empty((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), width), np.float32)
+        pairs = self.paired(starts, self.candidates.places)
+        computed = [(SIGNALS.index(name), signal(pairs)) for name, signal in OF_CANDIDATE.items()]
+        out = np.zeros((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), width), np.float32)
         for first in range(0, len(self.audience), USERS_AT_ONCE):
             last = min(first + USERS_AT_ONCE, len(self.audience))
             _describe(out, first, last, self.candidates, users, items, creators, self.follows, ties_back, marks, ranks)
             if self.interests:
                 self.interests.describe(out, width - len(MATCH_SIGNALS), first, last, starts, self.candidates.places)
-            yield slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
+            entries, rows = slice(starts[first], starts[last]), out[: starts[last] - starts[first]]
+            for column, values in computed:
+                if values is not None:
+                    rows[:, column] = values[entries]
+            yield entries, rows
 
 
 def may_be_proposed(pool: Arrays) -> Array:
@@ -217,7 +230,7 @@ def _describe(
                 out[FIRST_SCORE + column] = scores[column]
             for column in range(FIRST_OF_USER - FIRST_OF_ITEM):
                 out[FIRST_OF_ITEM + column] = items.figures[place, column]
-            for column in range(FIRST_OF_CONTENT - FIRST_OF_USER):
+            for column in range(FIRST_OF_CANDIDATE - FIRST_OF_USER):
                 out[FIRST_OF_USER + column] = users.figures[row, column]
 
 

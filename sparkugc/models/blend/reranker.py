@@ -78,9 +78,8 @@ def untrained(has_times: bool, has_content: bool = False) -> Reranker:
     weights = {"abcprec_rank": 0.5, "naive_bayes_rank": 0.2, "creator_rank": 0.2, "taste_cosine": 0.5}
     # A year's silence in place of a week's outweighs the first place in both models that know nothing of time.
     timed = {"trending_rank": 0.3, "trending_alike_rank": 0.4, "quiet": -0.7}
-    return Reranker.weighing(
-        weights | USUAL_MATCH | {"author_match": AUTHOR_WEIGHT} | (timed if has_times else {}), has_content
-    )
+    weights |= timed if has_times else {"embedding_rank": 0.5}
+    return Reranker.weighing(weights | USUAL_MATCH | {"author_match": AUTHOR_WEIGHT}, has_content)
 
 
 @compiled_unordered

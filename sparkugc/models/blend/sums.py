@@ -14,6 +14,7 @@ from sparkugc.features.sample import is_sampled, sampled_share
 from sparkugc.models.blend.candidates import followed
 from sparkugc.models.blend.embeddings import MEAN_SWEEPS, Graph, LeastSquares, edges_before, user_means
 from sparkugc.models.blend.older_history import older_ties
+from sparkugc.models.blend.user_neighbours import Neighbours
 from sparkugc.retrieval.scan import Order
 from sparkugc.retrieval.shortage import count_short_lists
 from sparkugc.retrieval.tiles import norms, unit_length
@@ -133,5 +134,6 @@ def _solve(index: Shared, partition: Partition) -> Iterator[Block]:
     weights = csr_array((sample["weight"], sample["place"], starts), (len(starts) - 1, len(items)))
     solved = LeastSquares.solved(weights, sample["vector"].astype(np.float32))
     yield Block(0, "least_squares", 0, {"confidence": np.array(solved.confidence)})
+    yield Block(0, "user_neighbours", 0, Neighbours.sampled(weights)._asdict())
     rows = _in_transit(partition.log, items, 0, solved.items)
     yield from partition.to_items("sums", rows)
