@@ -59,7 +59,9 @@ def build_parser() -> ArgumentParser:
     demo = commands.add_parser("demo", help="run the job on a generated community")
     demo.add_argument("folder", metavar="DIR", nargs="?", default="sparkugc-demo")
     demo.set_defaults(module="demo")
-    compiling = commands.add_parser("compile", help="compile the numeric loops, so that the first run need not")
+    compiling = commands.add_parser(
+        "compile", help="compile the numeric loops and archive Spark's classes, so that runs start sooner"
+    )
     compiling.add_argument("--portable", action="store_true", help="for other machines than this one, as in an image")
     compiling.set_defaults(module="compile")
     return parser

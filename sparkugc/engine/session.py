@@ -19,6 +19,7 @@ from pyspark.errors import PySparkRuntimeError
 from pyspark.java_gateway import launch_gateway
 from pyspark.sql import DataFrame, SparkSession
 
+from sparkugc.engine import class_archive
 from sparkugc.engine.daemon import PRELOADED
 from sparkugc.engine.versions import check_classic, check_iceberg_jar, check_installed_java, check_spark
 from sparkugc.progress import log
@@ -124,12 +125,13 @@ def _embedded_properties(given: Mapping[str, str]) -> dict[str, str]:
     master, memory = given.get("spark.master", "local[*]"), max(int(_memory_limit() * JVM_SHARE_OF_MEMORY) >> 20, 1024)
     # In a heap of unknown size, a fixed young generation could leave no room for what Spark stores.
     young = "" if "spark.driver.memory" in given else f"-XX:MaxNewSize={min(memory // 4, MOST_YOUNG_MB)}m"
+    java_options = JVM_OPTIONS, young, class_archive.java_options(), f"-Dlog4j2.configurationFile={logging_file}"
     on_loopback = dict.fromkeys(("spark.driver.host", "spark.driver.bindAddress"), "127.0.0.1")
     return (on_loopback if master.startswith("local") else {}) | {
         "spark.master": master,
         "spark.app.name": "sparkugc",
         "spark.driver.memory": f"{memory}m",
-        "spark.driver.defaultJavaOptions": f"{JVM_OPTIONS} {young} -Dlog4j2.configurationFile={logging_file}",
+        "spark.driver.defaultJavaOptions": " ".join(java_options),
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
     }
