@@ -8,7 +8,6 @@ from logs import Log, frame, planted
 from pyspark.sql import functions as F
 
 from sparkugc import Community
-from sparkugc.data.splits import mark_test_pairs
 from sparkugc.evaluation.metrics import Meter
 
 
@@ -62,9 +61,11 @@ def test_200_rounds_on_10_rows_need_no_checkpoint_folder(spark):
 
 
 def test_a_source_in_another_order_at_each_read_splits_the_same_way(spark):
-    pairs = spark.range(600).selectExpr("int(id % 40) AS user", "int(id div 3) AS item")
-    marked = mark_test_pairs(pairs.orderBy(F.expr("reflect('java.util.UUID', 'randomUUID')")), 0.2, [0], "test")
-    train, test = ({row[:2] for row in marked.where(side).collect()} for side in ("NOT is_test", "is_test"))
+    events = spark.range(600).selectExpr("id % 40 AS user_id", "id div 3 AS item_id")
+    shuffled = events.orderBy(F.expr("reflect('java.util.UUID', 'randomUUID')"))
+    with Community(shuffled) as community, community.protocol.test_split(0) as split:
+        parts = split.dataset.pairs, split.truth
+        train, test = ({*part.select("user", "item").collect()} for part in parts)
     assert (len(train), len(test), len(train | test)) == (480, 120, 600)
 
 

@@ -40,9 +40,9 @@ from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import Inputs, reading_settings
 from sparkugc.data.reading.listing import path_of
 from sparkugc.data.rules import Rules, excluded_hashes, item_digest, keep_rules
+from sparkugc.data.samples import sampled
 from sparkugc.data.scan import scan_blocked_items, scan_events, scan_items
 from sparkugc.data.spelling import without_missing_users
-from sparkugc.data.splits import sampled
 from sparkugc.data.targets import with_named_targets
 from sparkugc.data.time_units import check_span, is_in_wrong_unit
 from sparkugc.engine.blocks import joined, of_kind

@@ -20,7 +20,7 @@ from pyspark.sql import functions as F
 from pyspark.sql.types import DataType
 
 from sparkugc.data.accounts import Account
-from sparkugc.data.log import Axis, IndexedLog, Partition, count_pairs
+from sparkugc.data.log import Axis, IndexedLog, Partition
 from sparkugc.data.reading.columns import as_type
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks
@@ -118,12 +118,6 @@ class Dataset:
         )
         return self.engine.read(partial(_address_by_index, self.log.detached(), axis, kind), frame.union(blank))
 
-    def with_pairs(self, pairs: DataFrame) -> Dataset:
-        """The same users and items, as a log without times. `pairs` is like this one's, and has `held_out`."""
-        kept = self.log.keep("pairs", _as_pairs, self.routed(pairs, "user", "rows"))
-        # A held-out pair was consumed, however often it had been shown.
-        return replace(self, log=self.log.with_pairs(kept, cut=None, idle_days=0).replacing("cooled", Blocks()))
-
     @cached_property
     def users(self) -> DataFrame:
         return self._view(partial(_dense, "user"), "user int, user_id user", "users")
@@ -203,12 +197,6 @@ def _dense(axis: Axis, partition: Partition) -> Iterator[Arrays]:
 def _by_user(partition: Partition) -> Iterator[Arrays]:
     rows = Ragged.of(partition.inbox[0].arrays)
     yield {"user": rows.rows + partition.first("user")} | rows.columns
-
-
-def _as_pairs(partition: Partition) -> Iterator[Block]:
-    rows = dict(partition["rows"])
-    user = rows.pop("user") - partition.first("user")
-    yield from count_pairs(partition, Ragged.sorted_from(user, partition.size("user"), rows, "item"))
 
 
 def _with_ids(axis: Axis, partition: Partition) -> Iterator[Arrays]:

@@ -1,75 +1,91 @@
-"""Holding pairs out. Every choice is a hash of the pair, so none depends on row order or partitions."""
+"""Holding pairs out for a test. Every choice is a hash of the pair, so none depends on the order of the input."""
 
-from collections.abc import Sequence
-from functools import reduce
-from operator import or_
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple
 
-from pyspark.sql import Column, DataFrame, Window
-from pyspark.sql import functions as F
+import numpy as np
+from pyspark.sql import DataFrame
 
-from sparkugc.config.schema import Settings
-from sparkugc.data.dataset import Dataset
-from sparkugc.data.log import MOST_VALIDATED, validation_share
+from sparkugc.data.dataset import Dataset, as_they_are
+from sparkugc.data.log import MOST_VALIDATED, Partition, count_pairs
+from sparkugc.engine.blocks import Array, Block
+from sparkugc.engine.engine import Blocks
+from sparkugc.engine.hashing import hash_fraction
+from sparkugc.engine.sparse import Ragged
 
 
-def hashed_sample(share: float, seed: int, *keys: str | Column, salt: str | None = None) -> Column:
-    return hash_fraction(seed, *keys, salt=salt) < share if share < 1 else F.lit(True)
+class Draw(NamedTuple):
+    """The pairs on which any of some repeats tests.
 
-
-def sampled(settings: Settings, user_id: str, *if_null: str) -> Column:
-    """Whether the user is in the sample. By the id's text, so that its type does not matter.
-
-    Rows without a user go by the other columns, so that the sample has its share of them.
+    A repeat takes the `share` of each user's pairs, and at least one from a user who has three. All repeats draw from
+    the same half of a user's pairs, which is itself drawn at random. So each is a fair draw, and however many there
+    are, half the log is never tested and can be tuned on.
     """
-    share = settings.input.interactions.sample_users
-    key = F.coalesce(F.col(user_id).cast("string"), F.concat_ws(" ", *if_null))
-    return hashed_sample(share, settings.seed, key, salt="sample")
+
+    purpose: str
+    seed: int
+    share: float
+    repeats: Sequence[int]
+
+    def marks(self, pairs: Ragged, first_user: int) -> Array:
+        keys = pairs.rows + first_user, pairs.columns["item"]
+        wanted, testable = (sizes[pairs.rows] for sizes in _test_sizes(pairs.lengths, self.share))
+        is_testable = _places(pairs, hash_fraction(self.purpose, self.seed, *keys)) < testable
+        is_drawn = np.zeros_like(is_testable)
+        for repeat in self.repeats:
+            shuffled = hash_fraction(f"{self.purpose} {repeat}", self.seed, *keys)
+            is_drawn |= _places(pairs, (shuffled + ~is_testable) / 2) < wanted
+        return is_testable & is_drawn
 
 
-def hash_fraction(seed: int, *keys: str | Column, salt: str | None = None) -> Column:
-    """A number from 0 to 1 that depends on nothing else."""
-    return F.pmod(F.xxhash64(*keys, F.lit(seed), F.lit(salt).cast("string")), F.lit(2**30)) / 2**30
+def split_pairs(
+    dataset: Dataset, tested: Draw, unused: Draw | None, validates_one_each: bool
+) -> tuple[Dataset, DataFrame]:
+    """The training part, and the `user` and `item` of each test pair. The `unused` pairs are in neither."""
+    kept = dataset.log.keep("split", partial(_split, tested, unused, validates_one_each), dataset.log.only("pairs"))
+    # The test pairs come from all times, so freshness says nothing about them. Each was consumed, however often it had
+    # been shown.
+    log = dataset.log.with_pairs(kept, cut=None, idle_days=0).replacing("cooled", Blocks())
+    return replace(dataset, log=log), dataset.tabulate(as_they_are, "user int, item int", kept.only("tests")).frame
 
 
-def mark_test_pairs(pairs: DataFrame, share: float, repeats: Sequence[int], salt: str) -> DataFrame:
-    """Add `is_test`: whether any of these repeats tests on the pair.
-
-    A repeat takes the `share` of each user's pairs, and at least one from a user who has
-    three. All repeats draw from the same half of a user's pairs, which is itself drawn at random.
-    So each is a fair draw, and however many there are, half the log is never tested and can be tuned on.
-    """
-    sized = pairs.withColumn("length", F.count("*").over(Window.partitionBy("user")))
-    wanted, pool = _test_sizes(share)
-    pooled = sized.withColumn("in_pool", _place(salt) <= pool)
-    chosen = (_place(f"{salt} {repeat}", F.desc("in_pool")) <= wanted for repeat in repeats)
-    return pooled.select(*pairs.columns, (F.col("in_pool") & reduce(or_, chosen)).alias("is_test"))
+def expected_overlap(dataset: Dataset, share: float) -> float:
+    """The share of a user's test pairs that two repeats have in common, on average."""
+    log = dataset.log
+    sums = log.keep("overlap", partial(_sum_overlaps, share), log.only("pairs")).totals("overlap")
+    return round(sums["shares"] / max(sums["users"], 1), 6)
 
 
-def expected_overlap(pairs: DataFrame, share: float) -> float:
-    wanted, pool = _test_sizes(share)
-    tested = pairs.groupBy("user").agg(F.count("*").alias("length")).where(wanted > 0)
-    return round(tested.agg(F.avg(wanted / pool)).collect()[0][0] or 0, 6)
+def _split(tested: Draw, unused: Draw | None, validates_one_each: bool, partition: Partition) -> Iterator[Block]:
+    pairs, first = partition.ragged("pairs"), partition.first("user")
+    if unused:
+        pairs = pairs.where(~unused.marks(pairs, first))
+    is_test = tested.marks(pairs, first)
+    yield partition.block("tests", {"user": pairs.rows[is_test] + first, "item": pairs.columns["item"][is_test]})
+    pairs = pairs.where(~is_test)
+    if validates_one_each:
+        user, purpose = pairs.rows + first, f"validation {tested.purpose} {tested.repeats[0]}"
+        is_first = _places(pairs, hash_fraction(purpose, tested.seed, user, pairs.columns["item"])) == 0
+        is_sampled = hash_fraction(purpose, tested.seed, user) < MOST_VALIDATED / partition.log.users.count
+        pairs = pairs.with_columns(held_out=is_first & is_sampled)
+    yield from count_pairs(partition, pairs)
 
 
-def _test_sizes(share: float) -> tuple[Column, Column]:
-    """From a history's `length`: how many pairs a repeat tests, and how many it draws them from."""
-    length = F.col("length")
-    return F.greatest(F.round(length * share), (length >= 3).cast("int")), F.floor(length / 2)
+def _sum_overlaps(share: float, partition: Partition) -> Iterator[Block]:
+    wanted, testable = _test_sizes(partition.ragged("pairs").lengths, share)
+    shares = np.minimum(wanted, testable)[wanted > 0] / np.maximum(testable[wanted > 0], 1)
+    yield partition.report("overlap", shares=shares.sum(), users=len(shares))
 
 
-def training_part(dataset: Dataset, marked: DataFrame, seed: int, one_per_user: bool) -> Dataset:
-    """The dataset without its test pairs, and with its own pairs for early stopping."""
-    pairs = marked.where(~F.col("is_test")).drop("is_test")
-    if one_per_user:
-        validated = hashed_sample(min(1, MOST_VALIDATED / dataset.log.users.count), seed, "user")
-        held_out = validated & (_place(f"validation {seed}") == 1)
-    else:
-        held_out = hashed_sample(validation_share(pairs.count()), seed, "user", "item")
-    # The test pairs come from all times, so freshness says nothing about them.
-    return dataset.with_pairs(dataset.frames.keep(pairs.withColumn("held_out", held_out)))
+def _test_sizes(lengths: Array, share: float) -> tuple[Array, Array]:
+    """For each history: how many pairs a repeat tests, and how many it draws them from."""
+    return np.maximum(np.floor(lengths * share + 0.5), lengths >= 3), lengths // 2
 
 
-def _place(salt: str, *first: Column) -> Column:
-    """A pair's place, from 1, in a shuffle of its user's pairs."""
-    order = Window.partitionBy("user").orderBy(*first, F.xxhash64(F.lit(salt), "user", "item"), "item")
-    return F.row_number().over(order)
+def _places(pairs: Ragged, fractions: Array) -> Array:
+    """Each pair's place, from 0, when its user's pairs are sorted by these numbers from 0 to 1."""
+    places = np.empty(len(fractions), np.int64)
+    places[np.argsort(2 * pairs.rows.astype(float) + fractions)] = np.arange(len(fractions))
+    return places - pairs.starts[pairs.rows]

@@ -15,7 +15,7 @@ from sparkugc.data.assembly import digest
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Partition
 from sparkugc.data.rules import Rules
-from sparkugc.data.splits import sampled
+from sparkugc.data.samples import sampled
 from sparkugc.engine.blocks import Array, Arrays, Block, message, of_kind, read_message, select_rows
 from sparkugc.engine.ids import factorize, places_among
 from sparkugc.engine.serialization import from_column

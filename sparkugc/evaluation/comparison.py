@@ -7,9 +7,12 @@ from functools import cached_property, partial, reduce
 from typing import Any, NamedTuple
 
 import pandas as pd
+import pyarrow as pa
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql import functions as F
+from pyspark.sql.pandas.types import to_arrow_schema
 
+from sparkugc.engine.schemas import schema_of
 from sparkugc.evaluation import all_day, experiments
 from sparkugc.evaluation.baselines import Baseline, read_baselines
 from sparkugc.evaluation.metrics import Measurement, Meter, tested_slice
@@ -97,9 +100,9 @@ class Comparison:
     def tables(self, spark: SparkSession) -> dict[str, DataFrame]:
         frames = {}
         for (name, schema), table in zip(SCHEMAS.items(), (self.measured, self.summary, self.differences), strict=True):
-            chosen = table[[column.split()[0] for column in schema.split(", ")]].astype(object)
-            rows = [(self.protocol, *row) for row in chosen.where(chosen.notna(), None).itertuples(index=False)]
-            frames[name] = spark.createDataFrame(rows, f"protocol string, {schema}").coalesce(1)
+            columns = to_arrow_schema(schema_of(f"protocol string, {schema}"))
+            rows = pa.Table.from_pandas(table.assign(protocol=self.protocol), columns, preserve_index=False)
+            frames[name] = spark.createDataFrame(rows).coalesce(1)
         return frames
 
 

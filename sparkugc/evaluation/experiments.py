@@ -7,7 +7,7 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.dataset import Dataset
-from sparkugc.data.splits import hashed_sample
+from sparkugc.data.samples import hashed_sample
 from sparkugc.evaluation.overlaps import count_shared_items
 from sparkugc.features.cache import Features
 

@@ -10,7 +10,7 @@ from pyspark.sql import Column, DataFrame, Row, Window
 from pyspark.sql import functions as F
 
 from sparkugc.data.dataset import Dataset
-from sparkugc.engine.blocks import NO_CREATOR
+from sparkugc.engine.blocks import NO_CREATOR, Array
 from sparkugc.engine.discounts import discount, ideal_dcg
 
 # Fixed bounds, so that a slice means the same in every split and on every site.
@@ -53,44 +53,58 @@ class Meter:
 
     def accuracy(self, ranks: DataFrame) -> list[Measurement]:
         """Means over the users who have a test pair in the slice."""
-        group = ["variant", "slice", "user"]
-        tests = self._sliced(ranks.where(~F.isnan("auc")))
-        hit_number = F.row_number().over(Window.partitionBy(*group).orderBy(F.col("rank") == 0, "rank"))
-        places = np.arange(longest := max(self.cutoffs))
-        gains, ideal = (
-            F.from_json(F.lit(str(values.tolist())), "array<double>")
-            for values in (discount(places, longest), ideal_dcg(places + 1, longest))
-        )
-        relevant, metrics = F.count("*"), {"auc": F.avg("auc")}
+        group, tests = ["variant", "slice", "user"], ranks.where(~F.isnan("auc"))
+        by_user = self._sliced(tests).groupBy(*group).agg(F.count("*").alias("relevant"), F.avg("auc").alias("auc"))
+        # Few test pairs are in a list, and only those add to any sum but AUC's.
+        hits = self._sliced(tests.where(F.col("rank") > 0))
+        hits = hits.withColumn("hit_number", F.row_number().over(Window.partitionBy(*group).orderBy("rank")))
+        sums = {
+            (name, k): F.sum(F.when(F.col("rank") <= k, term).otherwise(0))
+            for k in self.cutoffs
+            for name, term in self._terms()
+        }
+        hits = hits.groupBy(*group).agg(*(value.alias(f"{name}_{k}") for (name, k), value in sums.items()))
+
+        relevant, metrics = F.col("relevant"), {"auc": F.col("auc")}
         for k in self.cutoffs:
-
-            def over_hits(term: Column, k: int = k) -> Column:
-                return F.sum(F.when(F.col("rank").between(1, k), term).otherwise(0))
-
-            hits = over_hits(F.lit(1))
+            count, gain, precisions, first = (F.coalesce(f"{name}_{k}", F.lit(0)) for name, _ in self._terms())
             metrics |= {
-                f"precision@{k}": hits / k,
-                f"recall@{k}": hits / relevant,
-                f"ndcg@{k}": over_hits(gains[F.col("rank") - 1]) / ideal[F.least(relevant, F.lit(k)) - 1],
-                f"map@{k}": over_hits(F.col("hit_number") / F.col("rank")) / relevant,
-                f"mrr@{k}": over_hits(F.when(F.col("hit_number") == 1, 1 / F.col("rank")).otherwise(0)),
-                f"hit_rate@{k}": F.least(hits, F.lit(1)),
+                f"precision@{k}": count / k,
+                f"recall@{k}": count / relevant,
+                f"ndcg@{k}": gain / _array(ideal_dcg(np.arange(k) + 1, k))[F.least(relevant, F.lit(k)) - 1],
+                f"map@{k}": precisions / relevant,
+                f"mrr@{k}": first,
+                f"hit_rate@{k}": F.least(count, F.lit(1)),
             }
-        values = F.array(*(value.cast("double") for value in metrics.values())).alias("values")
-        by_user = tests.withColumn("hit_number", hit_number).groupBy(*group).agg(values)
-        means = (
-            by_user.select("variant", "slice", F.posexplode("values"))
-            .groupBy("variant", "slice", "pos")
-            .agg(F.avg("col"), F.count("*"), F.stddev("col") / F.sqrt(F.count("*")))
-        )
-        names = list(metrics)
-        return [Measurement(variant, group, names[place], *rest) for variant, group, place, *rest in means.collect()]
+        figures = (F.array(F.avg(value), F.stddev(value) / F.sqrt(F.count("*"))) for value in metrics.values())
+        means = by_user.join(hits, group, "left").groupBy("variant", "slice").agg(F.count("*"), *figures)
+        return [
+            Measurement(variant, name, metric, mean, users, error)
+            for variant, name, users, *found in means.collect()
+            for metric, (mean, error) in zip(metrics, found, strict=True)
+        ]
+
+    def _terms(self) -> list[tuple[str, Column]]:
+        """What each hit adds to its user's sums."""
+        rank, number, longest = F.col("rank"), F.col("hit_number"), max(self.cutoffs)
+        return [
+            ("count", F.lit(1)),
+            ("gain", _array(discount(np.arange(longest), longest))[rank - 1]),
+            ("precisions", number / rank),
+            ("first", (number == 1).cast("int") / rank),
+        ]
 
     def exposure(self, ranks: DataFrame) -> list[Measurement]:
         """What the tested users' lists show, against all listed items and their creators."""
-        shown = self._sliced(ranks.where(F.col("rank") > 0))
-        times = F.create_map(*(part for k in self.cutoffs for part in (F.lit(k), F.count_if(F.col("rank") <= k))))
-        by_item = shown.groupBy("variant", "slice", "item", "creator", "popularity").agg(times.alias("times"))
+        # Summed before each row is repeated for its three slices.
+        listed = self._with_activity(ranks.where(F.col("rank") > 0)).groupBy("variant", "item", "activity")
+        shown = listed.agg(*(F.count_if(F.col("rank") <= k).alias(f"top_{k}") for k in self.cutoffs))
+        times = F.create_map(*(part for k in self.cutoffs for part in (F.lit(k), F.sum(f"top_{k}"))))
+        by_item = (
+            self._in_slices(shown)
+            .groupBy("variant", "slice", "item", "creator", "popularity")
+            .agg(times.alias("times"))
+        )
         by_item = by_item.select("*", F.explode("times").alias("k", "shown")).where("shown > 0")
         group = ["variant", "slice", "k"]
         surprise = -F.log2((F.col("popularity") + 1) / (self.consumers + 1))
@@ -118,10 +132,17 @@ class Meter:
         return self.dataset.with_ids(self._sliced(truth).groupBy("slice", "user").agg(F.count("*").alias("pairs")))
 
     def _sliced(self, ranks: DataFrame) -> DataFrame:
-        described = ranks.join(self.dataset.per_item(self.items), "item", "inner").join(
-            self.dataset.per_user(self.activity), "user", "left"
+        return self._in_slices(self._with_activity(ranks))
+
+    def _with_activity(self, ranks: DataFrame) -> DataFrame:
+        """As the name of its slice."""
+        return ranks.join(self.dataset.per_user(self.activity), "user", "left").withColumn(
+            "activity", _slice("activity")
         )
-        return described.withColumn("slice", F.explode(F.array(F.lit("all"), _slice("activity"), _slice("popularity"))))
+
+    def _in_slices(self, rows: DataFrame) -> DataFrame:
+        described = rows.join(self.dataset.per_item(self.items), "item", "inner")
+        return described.withColumn("slice", F.explode(F.array(F.lit("all"), "activity", _slice("popularity"))))
 
     def _catalogue(self) -> dict[str, tuple[int, int]]:
         """The listed items and their creators: in all, and in each slice by popularity."""
@@ -131,6 +152,11 @@ class Meter:
             name: (items, made_by)
             for name, items, made_by in sliced.groupBy("slice").agg(F.count("*"), creators).collect()
         }
+
+
+def _array(values: Array) -> Column:
+    """As one literal, however long it is."""
+    return F.from_json(F.lit(str(values.tolist())), "array<double>")
 
 
 def _slice(kind: str) -> Column:

@@ -1,6 +1,6 @@
 """The ways to split a log into what a model learns from and what it is judged on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -12,7 +12,7 @@ from sparkugc.config.schema import Settings
 from sparkugc.data.build import build_dataset, events_of_day, first_events_of_day, has_events_before, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.inputs import Inputs
-from sparkugc.data.splits import expected_overlap, mark_test_pairs, training_part
+from sparkugc.data.splits import Draw, expected_overlap, split_pairs
 from sparkugc.engine.engine import Blocks
 from sparkugc.errors import InputError
 from sparkugc.features.cache import Features, Given
@@ -96,8 +96,7 @@ class Protocol:
             raise InputError(f"The log has no events before {day} to learn from. Lower evaluate.repeats.")
 
     def overlap(self) -> float:
-        """The share of a user's test pairs that two repeats have in common, on average."""
-        return 0 if self.is_by_day else expected_overlap(self.dataset.pairs, self._share)
+        return 0 if self.is_by_day else expected_overlap(self.dataset, self._share)
 
     @contextmanager
     def test_split(self, repeat: int) -> Iterator[Split]:
@@ -107,7 +106,7 @@ class Protocol:
             elif self.is_by_day:
                 yield self._next_day(dataset, self.test_day(repeat))
             else:
-                yield self._drawn(dataset, dataset.pairs, repeat, "test")
+                yield self._drawn(dataset, self._tested_by([repeat]))
 
     @contextmanager
     def tuning_split(self) -> Iterator[Split]:
@@ -118,10 +117,9 @@ class Protocol:
             if self.is_by_day:
                 yield self._next_day(dataset, self.test_day(repeats))
             else:
-                marked = mark_test_pairs(dataset.pairs, self._share, range(repeats), f"test {self.settings.seed}")
-                untested = marked.where(~F.col("is_test")).drop("is_test")
                 # A single pair of each user is too noisy to choose settings on.
-                yield self._drawn(dataset, untested, 0, "tuning", self.settings.evaluate.test_share / 2)
+                tuned_on = Draw("tuning", self.settings.seed, self.settings.evaluate.test_share / 2, [0])
+                yield self._drawn(dataset, tuned_on, unused=self._tested_by(range(repeats)))
 
     def features_of(self, dataset: Dataset) -> Features:
         """For a part of the log. Every text is embedded once, for all parts."""
@@ -135,13 +133,11 @@ class Protocol:
     def _share(self) -> float:
         return 0 if self.name == "leave_one_out" else self.settings.evaluate.test_share
 
-    def _drawn(
-        self, dataset: Dataset, pairs: DataFrame, repeat: int, purpose: str, share: float | None = None
-    ) -> Split:
-        seed = self.settings.seed
-        marked = dataset.frames.keep(mark_test_pairs(pairs, share or self._share, [repeat], f"{purpose} {seed}"))
-        training = training_part(dataset, marked, seed + repeat, one_per_user=self.name == "leave_one_out")
-        return self._split(training, marked.where("is_test"))
+    def _tested_by(self, repeats: Sequence[int]) -> Draw:
+        return Draw("test", self.settings.seed, self._share, repeats)
+
+    def _drawn(self, dataset: Dataset, tested: Draw, unused: Draw | None = None) -> Split:
+        return self._split(*split_pairs(dataset, tested, unused, validates_one_each=self.name == "leave_one_out"))
 
     def _before(self, dataset: Dataset, day: date) -> Dataset:
         midnight = start_of(day, self.settings.timezone)

@@ -39,7 +39,8 @@ def _score_batch(scorer: Scorer, order: Order, auc_share: float, audience: Audie
     rivals = np.zeros(len(audience), np.int64)
     for block in _shown(catalogue):
         fill_lists(scorer, lists, audience, block)
-        _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
+        if auc_share:
+            _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
     for block in _shown(catalogue, auc_share):
         columns = find(block.items["item"], consumed.columns["item"])
         for first, scores in _tiles(scorer, audience, block):

@@ -139,7 +139,8 @@ class Search:
 
     def _measure(self, variant: Variant) -> tuple[float, Mapping[str, float]]:
         with self.split.dataset.scoped() as trial:
-            ranks, history = fit_and_score(self.split, variant, self.cutoff, self.metric == "auc", trial.frames)
+            auc_share = 1 if self.metric == "auc" else 0
+            ranks, history = fit_and_score(self.split, variant, self.cutoff, auc_share, trial.frames)
             measured = self.meter.accuracy(ranks.withColumn("variant", F.lit(0)))
         return next(m.value for m in measured if (m.slice, m.metric) == ("all", self.metric)), history.chosen
 

@@ -23,7 +23,7 @@ from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.scan import Order
 
 COLUMNS = "user int, item int, rank int, auc double"
-MOST_EXACT_SCORES, FEWEST_AUC_ITEMS = 10**9, 2**14
+MOST_EXACT_SCORES, FEWEST_AUC_ITEMS = 2**28, 2**12
 
 
 @dataclass(frozen=True)

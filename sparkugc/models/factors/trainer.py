@@ -10,7 +10,7 @@ from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Block, joined
 from sparkugc.engine.engine import Blocks
 from sparkugc.models.factors.equations import FactorModel
-from sparkugc.models.factors.plan import STATE_TABLES, Plan
+from sparkugc.models.factors.plan import CHEAP_PAIRS, STATE_TABLES, Plan
 from sparkugc.models.factors.rounds import Training
 from sparkugc.models.factors.seeding import seed_users
 from sparkugc.models.factors.shard import build_shard, lay_out, request_rows
@@ -25,7 +25,8 @@ VECTOR_TABLES = ("user_vectors", "item_vectors")
 
 def default_partitions(pairs: float) -> int:
     """From the data alone, so that a larger cluster gives the same model."""
-    return min(2 ** round(log2(max(pairs / PAIRS_PER_PARTITION, 1))), MAX_PARTITIONS)
+    fewest = 2 if pairs > CHEAP_PAIRS else 1
+    return min(2 ** round(log2(max(pairs / PAIRS_PER_PARTITION, fewest))), MAX_PARTITIONS)
 
 
 def model_tables(model: FactorModel) -> list[str]:
