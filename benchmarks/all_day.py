@@ -25,7 +25,7 @@ from sparkugc.engine.sparse import find
 from sparkugc.features.cache import Features, Given
 from sparkugc.features.text_vectors import TextModel
 from sparkugc.models.registry import recommender_for
-from sparkugc.retrieval.scan import Audience, Order, rank_users
+from sparkugc.retrieval.scan import ListOptions, UserBatch, rank_users
 
 BLEND = recommender_for("blend")
 
@@ -101,9 +101,9 @@ def gains(events, moment, features, model, settings):
     """Of each event, in its user's top 10, or for an unknown user in the fallback's."""
     ranker, places = BLEND.ranker(model, features, settings), find(moment.user, events.user.values)
     partition, found = Partition(moment.log, 0, InMemory.listed(ranker.inputs(moment.log))), {}
-    for audience in ranker.ranking.batches(10, Audience.of(partition).take(np.setdiff1d(places, -1)), partition):
-        listed = rank_users(ranker.ranking.scorer, Order(10), audience, ranker.ranking.load_catalogue())
-        pairs = zip(audience.users["user"][listed["row"]], moment.item[listed["item"]], strict=True)
+    for batch in ranker.ranking.batches(10, UserBatch.of(partition).take(np.setdiff1d(places, -1)), partition):
+        listed = rank_users(ranker.ranking.scorer, ListOptions(10), batch, ranker.ranking.load_catalogue())
+        pairs = zip(batch.users["user"][listed["row"]], moment.item[listed["item"]], strict=True)
         found |= zip(pairs, GAINS[listed["rank"] - 1], strict=True)
     fallback = moment.item[np.argsort(-table(features.trending, "fallback")["fallback"], kind="stable")[:10]]
     found |= {(-1, item): gain for item, gain in zip(fallback, GAINS, strict=False)}

@@ -12,7 +12,7 @@ from sparkugc.engine.sparse import Ragged
 from sparkugc.models.factors.equations import Abcprec
 from sparkugc.models.factors.plan import Plan
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.scan import Audience, ItemBlock, Order, rank_users
+from sparkugc.retrieval.scan import ItemBlock, ListOptions, UserBatch, rank_users
 
 JUDGED_USERS = 60_000
 
@@ -56,5 +56,5 @@ def top_n(log, queries, catalogue, length=TOP_N, device="cpu"):
         log.user[own], len(queries), {"item": log.item[own], "events": np.ones(own.sum())}, "item"
     )
     unblocked = Ragged(np.zeros(len(queries) + 1, np.int64), {"creator": np.empty(0, np.int32)})
-    audience = Audience(users, {"history": history, "blocked": unblocked})
-    return rank_users(FactorScorer(DIMENSIONS, device), Order(length), audience, catalogue)
+    batch = UserBatch(users, {"history": history, "blocked": unblocked})
+    return rank_users(FactorScorer(DIMENSIONS, device), ListOptions(length), batch, catalogue)

@@ -26,8 +26,9 @@ from sparkugc.models.blend.reranker import Reranker, untrained
 from sparkugc.models.blend.signals import HALF_LIVES, ITEM_SIGNALS, SIGNALS, USER_SIGNALS
 from sparkugc.models.blend.user_neighbours import MOST_USERS_OF_AN_ITEM, Neighbours
 from sparkugc.models.naive_bayes.scorer import NaiveBayesScorer
+from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.factor_scan import FactorScorer
-from sparkugc.retrieval.scan import Audience, Order
+from sparkugc.retrieval.scan import ListOptions, UserBatch
 
 USERS, ITEMS, WIDTH = 20, 30, 4
 SETTINGS = parse_settings({})
@@ -72,9 +73,9 @@ def replayed(pairs, works, now, half_life, partitions=1):
         InMemory.listed(log.only("pairs", "hidden", "works"), built.only(*pool.USER_KINDS))
     ):
         partition = Partition(log, number, inbox)
-        audience = with_user_model(Audience.of(partition), partition, WIDTH)
+        audience = with_user_model(UserBatch.of(partition), partition, WIDTH)
         audience = audience.with_rows(history=audience.history.where(audience.history.columns["age"] > now))
-        proposals.append(Proposals.made(sources, Order(1), audience, items, log, now))
+        proposals.append(Proposals.made(sources, ListOptions(1), audience, items, log, now))
     return items.items, proposals
 
 
@@ -83,7 +84,7 @@ def signals_of(*given):
     items, proposals = replayed(*given)
     tables = []
     for each in proposals:
-        users = np.repeat(each.audience.users["user"], np.diff(each.candidates.starts))
+        users = np.repeat(each.batch.users["user"], np.diff(each.candidates.starts))
         index = pd.MultiIndex.from_arrays([users, items["item"][each.candidates.places]])
         tables.append(pd.DataFrame(np.concatenate([rows.copy() for _, rows in each.signals()]), index, SIGNALS))
     return pd.concat(tables).sort_index()
@@ -175,9 +176,7 @@ def test_the_pool_is_the_most_trending_items_and_embeddings_are_means_over_it(mo
         means = unit(inside.T @ users)
         users = unit(inside @ means + embeddings.OUTSIDE_WEIGHT * outside[:, None] * start)
     np.testing.assert_allclose(items["embedding"][np.isin(items["item"], members)], means, atol=5e-3)
-    np.testing.assert_allclose(
-        np.concatenate([each.audience.users["embedding"] for each in proposals]), users, atol=5e-3
-    )
+    np.testing.assert_allclose(np.concatenate([each.batch.users["embedding"] for each in proposals]), users, atol=5e-3)
 
 
 @pytest.mark.parametrize("size", [ITEMS, 8])
@@ -309,3 +308,17 @@ def test_the_half_life_follows_the_log_and_the_counts_their_definition():
         count = (own.weight / pairs.weight.mean()) @ 0.5 ** (own.age / fast) + 0.5 ** (born[item] / fast)
         floor = 1e-9 * (len(own) + 0.5) * min(14 / min([born[item], *own.age]), 1) ** 8
         assert scores[item] == pytest.approx(count + floor, rel=1e-5, abs=1e-30)
+
+
+def test_without_times_a_reranker_that_lacks_a_signal_is_trained_anew():
+    pairs, works = random_site(0)
+    features, blend = Features(indexed(pairs.user, pairs.item, works.user, USERS), SETTINGS), recommender_for("blend")
+    first = blend.fit(features, SETTINGS)
+    indices = (
+        Block(0, f"{side}_state_index", 0, {side: table(first.blocks, f"{side}_state")[side]})
+        for side in ("user", "item")
+    )
+    start = replace(first, blocks=first.blocks.only(*blend.starting_tables) + InMemory.holding(indices))
+    assert blend.fit(features, SETTINGS, start).is_warm
+    del start.figures["network"]["signals"]["neighbour_lift"]
+    assert not blend.fit(features, SETTINGS, start).is_warm

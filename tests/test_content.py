@@ -14,6 +14,7 @@ from sparkugc.data.log import Partition
 from sparkugc.data.tokens import word_tokens
 from sparkugc.engine.blocks import Block, read_message
 from sparkugc.engine.engine import InMemory
+from sparkugc.engine.vectors import unit_length
 from sparkugc.features.cache import Features
 from sparkugc.features.text_vectors import TextModel
 from sparkugc.models.blend.fitting import fit_reranker
@@ -21,8 +22,7 @@ from sparkugc.models.blend.reranker import untrained
 from sparkugc.models.blend.signals import ALL_SIGNALS
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.ranker import list_rows
-from sparkugc.retrieval.scan import Order
-from sparkugc.retrieval.tiles import unit_length
+from sparkugc.retrieval.scan import ListOptions
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 QUICK = {"recommend": {"top_n": 5, "explain": True, "similar_items": 3}, "train": {"epochs": 2}}
@@ -105,7 +105,7 @@ def test_helpers_who_answer_anything_do_not_teach_that_to_the_askers():
     model = blend.fit(features, settings)
     assert model.history.validation["blend_lists"] >= 40
     ranker = blend.ranker(model, features, settings)
-    (lists,) = list_rows(ranker.ranking, Order(5), Partition(log, 0, InMemory.listed(ranker.inputs(log))))
+    (lists,) = list_rows(ranker.ranking, ListOptions(5), Partition(log, 0, InMemory.listed(ranker.inputs(log))))
     assert (lists["item"] % 6 == lists["row"] % 6)[lists["row"] < 1500].mean() > 0.75
 
 

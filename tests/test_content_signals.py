@@ -13,6 +13,7 @@ from sparkugc.data.tokens import FIELDS, field_of, label_tokens, word_tokens
 from sparkugc.engine.blocks import Block
 from sparkugc.engine.engine import Blocks, InMemory
 from sparkugc.engine.sparse import Ragged, row_starts
+from sparkugc.engine.vectors import unit_length
 from sparkugc.features.content import content
 from sparkugc.models.blend import interests
 from sparkugc.models.blend.pool_content import RIDGE, outside_content, predicted_audience
@@ -20,7 +21,6 @@ from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH
 from sparkugc.retrieval.content import FIELD_WEIGHTS, VECTOR_WEIGHT, Documents, Vocabulary, likenesses, offer_by_terms
 from sparkugc.retrieval.lists import finished_lists, impersonal_lists
 from sparkugc.retrieval.scan import ItemBlock
-from sparkugc.retrieval.tiles import unit_length
 
 
 def words(text):

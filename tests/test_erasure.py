@@ -117,6 +117,8 @@ def test_an_erasure_can_be_repeated_beside_a_similar_id_and_a_misspelt_one_is_re
     assert [command("erase", conf, *rest, **erased(tmp_path, "Ann")) for rest in ([], ["--dry-run"])] == [2, 2]
     assert "spells 'ann'" in capsys.readouterr().err
     assert set(latest(out, "recommendations").user_id) == {"bob", "ann"}
+    # Beside an id that is right, a misspelt one is only warned of. That must not settle it.
+    assert [command("erase", conf, **erased(tmp_path, "bob", "Ann")) for _ in range(2)] == [0, 2]
 
 
 @pytest.mark.slow

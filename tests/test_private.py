@@ -1,16 +1,26 @@
 """Audiences, impressions and feeds: small groups, bad input, and what a refresh, a refusal and a rollback do."""
 
 import re
+from contextlib import closing
+from datetime import UTC, datetime
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from commands import command, current, latest, run_on
 from logs import forum, frame
 
 from sparkugc import Community, InputError
 from sparkugc.config.loading import parse_settings
-from sparkugc.data.reading.inputs import read_inputs
+from sparkugc.data.reading.inputs import read_inputs, reading_settings
+from sparkugc.data.reading.rule_sources import RULE_COLUMNS, RULES, Rule
+from sparkugc.data.rules import keep_rules
+from sparkugc.engine.frames import Frames
+from sparkugc.engine.session import sql_settings
+from sparkugc.times import micros
 
 DAY, NOON = "2023-12-31", pd.Timestamp("2023-12-31 12:00", tz="UTC")
 MEMBERS, CLUB = [1, 2, 3, 4], "club'; --"
@@ -211,3 +221,26 @@ def test_a_refresh_of_an_earlier_date_takes_a_post_out_of_the_current_lists(site
     assert command("refresh", conf, "--at", NOON.isoformat(), **settings) == 0
     assert current(out)["run_date"] == "2024-01-01"
     assert blocked not in latest(out, "recommendations").item_id.values
+
+
+@pytest.mark.parametrize("kind", [pa.timestamp("ms"), pa.timestamp("us"), pa.timestamp("ns", "UTC")])
+def test_old_files_of_impressions_are_not_read_whatever_their_timestamps_type(spark, tmp_path, kind):
+    for day in (1, 8, 9, 20):
+        time = pa.array([datetime(2024, 1, day, 12)], kind)
+        pq.write_table(pa.table({"user_id": ["a"], "item_id": ["x"], "timestamp": time}), tmp_path / f"{day}.parquet")
+    settings = parse_settings({"input": {"impressions": {"path": str(tmp_path)}}})
+    events = spark.range(1).selectExpr("'a' AS user_id", "'x' AS item_id", "now() AS timestamp")
+    read = read_inputs(spark, settings, {"interactions": events}).impressions
+    with sql_settings(spark, reading_settings(settings)):
+        recent, later = (read(micros(datetime(2024, month, 9, tzinfo=UTC))) for month in (1, 2))
+        assert sorted(Path(file).stem for file in recent.inputFiles()) == ["20", "8", "9"]
+        assert (recent.count(), later.count(), len(later.inputFiles())) == (2, 0, 1)
+
+
+def test_a_new_rule_adds_its_rows_to_another(spark, monkeypatch):
+    monkeypatch.setitem(RULES, "readers", Rule(["creator_id", "user_id"], adds_to="blocked_creators"))
+    monkeypatch.setitem(RULE_COLUMNS, "readers", RULES["readers"].columns)
+    pairs = spark.range(2).selectExpr("id AS user_id", "id + 5 AS creator_id")
+    with closing(Frames(spark, 10)) as frames:
+        rules = keep_rules(frames, {"blocked_creators": pairs.limit(1), "readers": pairs})
+        assert {tuple(row) for row in rules.tables["blocked_creators"].collect()} == {(0, 5), (5, 0), (6, 1)}

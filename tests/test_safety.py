@@ -204,7 +204,7 @@ print(resolve_name({name!r}).stats.cache_hits.total())"""
 
 def test_the_recorded_signatures_are_those_of_todays_loops():
     arguments = {name: loop.py_func.__code__.co_argcount for name, loop in loops()}
-    assert len(recorded()) > 0.9 * len(arguments)
+    assert recorded().keys() == arguments.keys(), "Run `make signatures`."
     for name, signatures in recorded().items():
         assert {len(signature) for signature in signatures} == {arguments.get(name)}, "Run `make signatures`."
         assert [[describe(as_type(each)) for each in signature] for signature in signatures] == signatures

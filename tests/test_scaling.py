@@ -22,7 +22,7 @@ from sparkugc.features.sample import is_sampled
 from sparkugc.models.blend.replay import recent_days
 from sparkugc.models.registry import recommender_for
 from sparkugc.retrieval.ranker import list_rows
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
 
 BRIEF = {"model": {"dimensions": 8}, "train": {"epochs": 2}, "recommend": {"top_n": 10}}
 MOST_JOBS = 26
@@ -62,12 +62,12 @@ def site_in_memory(users, partitions, has_times=True, seed=0):
 def lists_in_memory(log, settings):
     features, recommender = Features(log, settings), recommender_for(settings.model.name)
     ranker = recommender.ranker(recommender.fit(features, settings), features, settings)
-    order = Order(settings.recommend.top_n, settings.recommend.max_per_creator or 0, settings.recommend.explain)
+    options = ListOptions(settings.recommend.top_n, settings.recommend.max_per_creator or 0, settings.recommend.explain)
     inboxes = by_partition(InMemory.listed(ranker.inputs(log)))
     tables = (
         pa.table(rows)
         for partition, inbox in inboxes
-        for rows in list_rows(ranker.ranking, order, Partition(log, partition, inbox))
+        for rows in list_rows(ranker.ranking, options, Partition(log, partition, inbox))
     )
     return pa.concat_tables(tables).to_pandas(), ranker
 

@@ -8,12 +8,12 @@ from logs import Planted, planted
 
 from benchmarks.memory_log import indexed, table
 from sparkugc.engine.engine import Blocks
+from sparkugc.engine.vectors import unit_length
 from sparkugc.models.factors import seeding
 from sparkugc.models.factors.equations import FACTOR_MODELS, Abcprec
 from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.trainer import train
 from sparkugc.models.factors.training_set import TrainingSet
-from sparkugc.retrieval.tiles import unit_length
 
 DATA = planted()
 PLAN = Plan(Abcprec(Planted.TASTES), DATA.users, len(DATA.creator), len(DATA.user), 3, device="cpu")

@@ -15,7 +15,7 @@ from sparkugc.retrieval import factor_scan
 from sparkugc.retrieval.eligibility import as_memberships, is_public
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
-from sparkugc.retrieval.scan import Audience, ItemBlock, Order, rank_users
+from sparkugc.retrieval.scan import ItemBlock, ListOptions, UserBatch, rank_users
 
 
 def random_case(seed, exact):
@@ -74,7 +74,7 @@ def ranked(users, history, items, blocked, order, blocks, scorer, catalogue=None
     catalogue = catalogue or [
         ItemBlock(select_rows(items, items["item"][block::blocks]), {}) for block in range(blocks)
     ]
-    return rank_users(scorer, order, Audience(users, rows), catalogue)
+    return rank_users(scorer, order, UserBatch(users, rows), catalogue)
 
 
 def by_sorting(users, history, items, blocked, top_n, cap=0):
@@ -115,7 +115,7 @@ def scorer(request, monkeypatch):
 def test_lists_are_the_exact_top_n_with_ties_by_item_and_the_fallback_last(seed, scorer):
     case, top_n = random_case(seed, exact=True), [1, 10, 100][seed % 3]
     cap = [0, 0, 1, 3][seed // 3]
-    lists = ranked(*case, Order(top_n, cap), 1 + seed % 4, scorer)
+    lists = ranked(*case, ListOptions(top_n, cap), 1 + seed % 4, scorer)
     assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, top_n, cap))
 
 
@@ -124,16 +124,16 @@ def test_each_section_is_searched_for_its_members_alone(seed, scorer, monkeypatc
     monkeypatch.setattr(factor_scan, "FEWEST_PAIRS_SCANNED", 1)
     users, _, items, _ = case = random_case(seed, exact=True)
     add_audiences(users, items, np.random.default_rng(seed))
-    lists = ranked(*case, Order(20, seed % 2), 1 + seed // 4, scorer)
+    lists = ranked(*case, ListOptions(20, seed % 2), 1 + seed // 4, scorer)
     assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, 20, seed % 2))
 
 
 @pytest.mark.parametrize("seed", range(8))
 def test_pruning_loses_nothing_and_blocks_change_nothing(seed, scorer):
     case = random_case(seed, exact=False)
-    lists = ranked(*case, Order(10), 1, scorer)
+    lists = ranked(*case, ListOptions(10), 1, scorer)
     assert lists["score"] == pytest.approx([row[3] for row in by_sorting(*case, 10)], rel=1e-4, abs=1e-4)
-    np.testing.assert_equal(ranked(*case, Order(10), 3, scorer), lists)
+    np.testing.assert_equal(ranked(*case, ListOptions(10), 3, scorer), lists)
 
 
 @pytest.mark.parametrize("lead", [0, 4, 1000])
@@ -147,14 +147,14 @@ def test_a_sample_that_flatters_its_block_costs_no_list_an_item(seed, lead):
     for block in places:
         items["bias"][block[:: factor_scan.SAMPLE_STRIDE]] += lead
     catalogue = [ItemBlock(select_rows(items, block), {}) for block in places]
-    lists = ranked(*case, Order(20), 1, FactorScorer(0), catalogue)
+    lists = ranked(*case, ListOptions(20), 1, FactorScorer(0), catalogue)
     assert list(zip(*lists.values(), strict=True)) == list(by_sorting(*case, 20))
 
 
 @pytest.mark.parametrize("seed", range(4))
 def test_the_reason_is_the_most_alike_of_the_history_items_that_may_be_named(seed, scorer):
     _, history, items, blocked = case = random_case(seed, exact=False)
-    lists = ranked(*case, Order(3, explain=True), 1 + seed, scorer)
+    lists = ranked(*case, ListOptions(3, explain=True), 1 + seed, scorer)
     unit = items["vector"] / np.linalg.norm(items["vector"], axis=1, keepdims=True)
     for user, item, source, reason in zip(*map(lists.get, ("row", "item", "source", "because_item")), strict=True):
         citable = history["item"][(history["user"] == user) & (history["events"] > 0)]
@@ -188,8 +188,8 @@ def test_an_index_gives_full_lists_of_eligible_items_and_reports_its_recall(bloc
     catalogue = [
         ItemBlock(group, {"index": index.arrays}) for group, index in zip(groups, of_kind(made, "index"), strict=True)
     ]
-    lists = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(0), catalogue)
-    exact = ranked(users, history, items, blocked, Order(20, cap), blocks, FactorScorer(0))
+    lists = ranked(users, history, items, blocked, ListOptions(20, cap), blocks, FactorScorer(0), catalogue)
+    exact = ranked(users, history, items, blocked, ListOptions(20, cap), blocks, FactorScorer(0))
     np.testing.assert_equal((lists["row"], lists["rank"]), (exact["row"], exact["rank"]))
     found, wanted = (set(zip(each["row"], each["item"], strict=True)) for each in (lists, exact))
     assert len(found) == len(wanted)

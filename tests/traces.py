@@ -23,8 +23,8 @@ def named_log():
     )
 
 
-def erased(folder, user=GONE):
-    pd.DataFrame({"user_id": [user]}).to_parquet(folder / "erased.parquet")
+def erased(folder, user=GONE, *others):
+    pd.DataFrame({"user_id": [user, *others]}).to_parquet(folder / "erased.parquet")
     return {"input__erased_users__path": folder / "erased.parquet"}
 
 

@@ -2,11 +2,10 @@
 
 from collections import Counter
 from dataclasses import replace
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import datetime
 from functools import partial, reduce
 from math import ceil, inf
 from typing import Any
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
@@ -51,49 +50,13 @@ from sparkugc.engine.frames import Frames
 from sparkugc.engine.ids import factorize, from_text
 from sparkugc.engine.session import sql_settings
 from sparkugc.engine.spark import SparkEngine
+from sparkugc.times import micros
 
 # The session's batches are sized for rows of 16 KB.
 SCANNING = {"spark.sql.execution.arrow.maxRecordsPerBatch": "16384"}
 # Unless the user has set them: about one chunk of events for each task. Several would leave a cluster idle.
 FILE_SPLITS = {"spark.sql.files.maxPartitionBytes": "32m", "spark.sql.files.openCostInBytes": "512k"}
 LEFT_OUT_OF_PAIRS = ("excluded_user", "old_or_weightless", "own_item")
-
-
-def start_of(day: date, timezone: str) -> datetime:
-    return datetime.combine(day, time(), ZoneInfo(timezone))
-
-
-def micros(moment: datetime) -> int:
-    return (moment - datetime.fromtimestamp(0, UTC)) // timedelta(microseconds=1)
-
-
-def events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> DataFrame:
-    """user_id, item_id: the distinct pairs of one day."""
-    on_day = ~_before(day, settings.timezone) & _before(day + timedelta(days=1), settings.timezone)
-    with sql_settings(frames.spark, reading_settings(settings)):
-        events = inputs.events.where(on_day & (F.col("weight") > 0) & F.col("bad_row").isNull())
-        return frames.keep(events.select("user_id", "item_id").distinct())
-
-
-def first_events_of_day(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> DataFrame:
-    """user_id, item_id, time: the pairs that begin on this day, between a user and another's item."""
-    zone, pair = settings.timezone, ["user_id", "item_id"]
-    with sql_settings(frames.spark, reading_settings(settings)):
-        events = inputs.events.where((F.col("weight") > 0) & F.col("bad_row").isNull() & sampled(settings, "user_id"))
-        events = events.where(_before(day + timedelta(days=1), zone)).dropna(subset=pair)
-        events = events.groupBy(*pair).agg(F.min("time").alias("time")).where(~_before(day, zone))
-        if inputs.items is not None:
-            events = events.join(
-                inputs.items.select(F.col("creator_id").alias("user_id"), "item_id"), pair, "left_anti"
-            )
-        if inputs.excluded_users is not None:
-            events = events.join(inputs.excluded_users, "user_id", "left_anti")
-        return frames.keep(events)
-
-
-def has_events_before(frames: Frames, inputs: Inputs, settings: Settings, day: date) -> bool:
-    with sql_settings(frames.spark, reading_settings(settings)):
-        return not inputs.events.where(_before(day, settings.timezone)).isEmpty()
 
 
 def held_inputs(frames: Frames, inputs: Inputs, settings: Settings) -> Inputs:
@@ -220,10 +183,6 @@ def _described(log: IndexedLog, frames: Frames, id_types: dict[Axis, DataType], 
     digest = [*(partition["digest"] for partition in partitions), *(kind.simpleString() for kind in id_types.values())]
     unusual = [Account(typed([text], "user")[0].as_py(), events, items) for text, events, items in accounts]
     return Dataset(log, frames, id_types, first_ids, digest, new_pairs=new_pairs, unusual_accounts=unusual)
-
-
-def _before(day: date, timezone: str) -> Column:
-    return F.col("time") < micros(start_of(day, timezone))
 
 
 def _id_type(inputs: Inputs, axis: Axis) -> DataType:

@@ -2,13 +2,12 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import reduce
 
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.data.reading.faults import explained
-from sparkugc.data.reading.rule_sources import EXCLUSIONS, RULE_COLUMNS
+from sparkugc.data.reading.rule_sources import RULE_COLUMNS, RULES, sources_of
 from sparkugc.data.spelling import compare_spelling, example_of
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
@@ -62,7 +61,7 @@ class Rules:
         return frame.join(named, named.columns, how).select(*frame.columns)
 
     def _small(self, rule: str) -> DataFrame:
-        rows = sum(self.counts(EXCLUSIONS).values()) if rule == "excluded_users" else self.sizes[rule]
+        rows = sum(self.counts(sources_of(rule)).values()) if rule in RULES else self.sizes[rule]
         return self.frames.lookup(self.tables[rule], rows)
 
 
@@ -102,7 +101,7 @@ def hashes_of(frame: DataFrame, column: str) -> Array:
 def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:
     """Read each rule's table once, so that all tables of a run obey the same version of it.
 
-    The table `excluded_users` then has the erased ones too.
+    A table then has the rows of the rules that add to it too, as `excluded_users` has the erased ones.
     """
     given, tables, sizes, digests = {}, {}, {}, {}
     for name, table in sources.items():
@@ -118,8 +117,10 @@ def keep_rules(frames: Frames, sources: Mapping[str, DataFrame]) -> Rules:
             if not sizes[name]:
                 raise InputError(f"{fault} None of its rows could apply: check that it holds the same ids.")
             log.warning("%s Those rows are left out.", fault)
-    if exclusions := [tables.pop(name) for name in EXCLUSIONS if name in tables]:
-        tables["excluded_users"] = reduce(lambda one, other: one.union(other).distinct(), exclusions)
+    for name in sources:
+        if rule := RULES[name].adds_to:
+            added = tables.pop(name).toDF(*RULE_COLUMNS[rule])
+            tables[rule] = tables[rule].union(added).distinct() if rule in tables else added
     return Rules(frames, tables, sizes, given, digests)
 
 

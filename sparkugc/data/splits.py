@@ -40,7 +40,7 @@ class Draw(NamedTuple):
         return is_testable & is_drawn
 
 
-def split_pairs(
+def hold_out(
     dataset: Dataset, tested: Draw, unused: Draw | None, validates_one_each: bool
 ) -> tuple[Dataset, DataFrame]:
     """The training part, and the `user` and `item` of each test pair. The `unused` pairs are in neither."""

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from sparkugc.engine.blocks import Array
+from sparkugc.engine.sparse import places_in_rows
 
 # A token's lowest two bits say which of these it comes from, counted from 1.
 FIELDS = ("category", "tags", "text")
@@ -37,7 +38,7 @@ def first_distinct(rows: Array, tokens: Array, count: int, width: int) -> Array:
     """A matrix of each row's first distinct tokens. `rows` is in order."""
     firsts = np.sort(np.unique(rows.astype(np.int64) << 32 | tokens, return_index=True)[1])
     rows, matrix = rows[firsts], np.zeros((count, width), np.int32)
-    column = np.arange(len(rows)) - np.searchsorted(rows, rows)
+    column = places_in_rows(rows)
     matrix[rows[column < width], column[column < width]] = tokens[firsts[column < width]]
     return matrix
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 type Array = NDArray[Any]
 type Arrays = dict[str, Array]
 
-NO_CREATOR = NO_ITEM = NO_USER = -1
+NO_CREATOR = NO_USER = -1
 # In place of an audience's key, which is above 0: what every user has, and what none has.
 PUBLIC, NOBODY = 0, -1
 # The receiver of a report: a block of a small, fixed size.

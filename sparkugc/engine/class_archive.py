@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Sequence
 from pathlib import Path
 
-from sparkugc.errors import InputError
+from sparkugc.progress import log
 
 ARCHIVE = Path(__file__).with_name("__pycache__") / "spark-classes.jsa"
 # The JVM would report, on standard output, each optimisation that Spark's module options rule out.
@@ -20,23 +20,21 @@ def java_options() -> str:
 
 
 def record_classes(command: Sequence[str]) -> None:
-    """Of a command that starts the embedded Spark."""
+    """Of a command that starts the embedded Spark. Runs work without an archive, so a failure is only warned of."""
     unfinished = ARCHIVE.with_suffix(f".{os.getpid()}")
+    options = f'{os.environ.get("SPARK_SUBMIT_OPTS", "")} "-XX:ArchiveClassesAtExit={unfinished}" {QUIET}'
     try:
         # A JVM that has loaded an archive of this kind cannot write another.
         ARCHIVE.unlink(missing_ok=True)
         ARCHIVE.parent.mkdir(exist_ok=True)
-        unfinished.touch()
-    except OSError as error:
-        raise InputError(f"Cannot write {ARCHIVE}: {error.strerror}. Run this as the user who installed it.") from None
-    options = f'{os.environ.get("SPARK_SUBMIT_OPTS", "")} "-XX:ArchiveClassesAtExit={unfinished}" {QUIET}'
-    try:
         # The JVM writes the archive after the command has ended, and holds these pipes until then.
-        done = subprocess.run(
-            command, env=os.environ | {"SPARK_SUBMIT_OPTS": options}, capture_output=True, text=True, check=False
+        subprocess.run(
+            command, env=os.environ | {"SPARK_SUBMIT_OPTS": options}, capture_output=True, text=True, check=True
         )
-        if done.returncode or not unfinished.stat().st_size:
-            raise InputError(f"Spark's classes were not archived, so runs will start more slowly:\n{done.stderr}")
         unfinished.replace(ARCHIVE)
+    except (OSError, subprocess.CalledProcessError) as error:
+        log.warning(
+            "Spark's classes were not archived, so it will start more slowly: %s", getattr(error, "stderr", error)
+        )
     finally:
         unfinished.unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Files, jars and table formats through the JVM's own objects, where Spark has no API for them."""
 
 import json
+import re
 import time
 from contextlib import suppress
 from typing import Any
@@ -9,6 +10,8 @@ from py4j.protocol import Py4JJavaError
 from pyspark.errors import AnalysisException
 from pyspark.sql import DataFrame, SparkSession
 from pyspark.sql.types import BinaryType, StructField, StructType
+
+NANOSECONDS = {"MILLIS": 10**6, "MICROS": 1000, "NANOS": 1}
 
 
 def has_class(spark: SparkSession, name: str) -> bool:
@@ -95,6 +98,9 @@ class ParquetFooters:
         self._settings, self._path = state.newHadoopConf(), hadoop_classes(spark).fs.Path
         self._read_footer, self._message = parquet.hadoop.ParquetFileReader.readFooter, parquet.schema.MessageType
         self._schema_only = parquet.format.converter.ParquetMetadataConverter.SKIP_ROW_GROUPS
+        self._with_row_groups = parquet.format.converter.ParquetMetadataConverter.NO_FILTER
+        self._predicates, self._as_filter = parquet.filter2.predicate.FilterApi, parquet.filter2.compat.FilterCompat.get
+        self._filter_row_groups = parquet.filter2.compat.RowGroupFilter.filterRowGroups
         self._converter = sources.parquet.ParquetToSparkSchemaConverter(state.conf())
 
     def schema_text(self, file: str) -> str:
@@ -114,6 +120,17 @@ class ParquetFooters:
             for column in self._schema(file).getColumns()
             if not column.getMaxRepetitionLevel()
         ]
+
+    def ends_before(self, file: str, column: str, micros: int) -> bool:
+        """Whether the statistics show that this column of timestamps has none from then on, if read as UTC."""
+        footer = self._read_footer(self._settings, self._path(file), self._with_row_groups)
+        schema = footer.getFileMetaData().getSchema()
+        unit = re.search(rf"^  \w+ int64 {re.escape(column)} \(TIMESTAMP\((\w+),", schema.toString(), re.MULTILINE)
+        # py4j would send a small number as an Integer.
+        if not unit or (least := micros * 1000 // NANOSECONDS[unit[1]]) < 2**31 or "." in column:
+            return False
+        is_recent = self._as_filter(self._predicates.gtEq(self._predicates.longColumn(column), least))
+        return self._filter_row_groups(is_recent, footer.getBlocks(), schema).isEmpty()
 
     def _schema(self, file: str) -> Any:
         return self._read_footer(self._settings, self._path(file), self._schema_only).getFileMetaData().getSchema()

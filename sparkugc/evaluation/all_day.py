@@ -9,7 +9,7 @@ import pandas as pd
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
-from sparkugc.data.build import build_dataset, micros, start_of
+from sparkugc.data.build import build_dataset
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import Partition
 from sparkugc.data.targets import select_targets
@@ -27,7 +27,8 @@ from sparkugc.models.base import Fitted
 from sparkugc.models.history import TrainingHistory
 from sparkugc.models.registry import recommender_for
 from sparkugc.progress import log
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
+from sparkugc.times import micros, start_of
 
 
 def by_period(variants: Sequence[Variant], periods: Sequence[float]) -> list[Variant]:
@@ -109,7 +110,7 @@ def _ranks(
     settings = variant.settings
     chosen = settings.recommend.model_copy(update={"top_n": top_n, "explain": False})
     ranker = recommender_for(model.name).ranker(model, features, settings)
-    lists = dataset.frames.keep(tables.recommendations(dataset, ranker, Order.of(chosen)).frame)
+    lists = dataset.frames.keep(tables.recommendations(dataset, ranker, ListOptions.of(chosen)).frame)
     return _collected(with_served_ranks(events, lists, tables.fallback(dataset, features.trending, chosen).frame))
 
 

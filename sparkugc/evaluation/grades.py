@@ -14,7 +14,6 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.loading import local_date
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import micros, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.log import MICROS_A_DAY, IndexedLog, Partition
 from sparkugc.data.pairs import pairs_by_id, send_named_pairs
@@ -25,6 +24,7 @@ from sparkugc.output.manifest import Entry
 from sparkugc.output.periods import Period, spans
 from sparkugc.output.storage import Storage
 from sparkugc.retrieval.control import CONTROL
+from sparkugc.times import micros, start_of
 
 CUTOFF = 10
 # A row is either an interaction, or a creator who was shown in one `list`.

@@ -9,14 +9,16 @@ from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import build_dataset, events_of_day, first_events_of_day, has_events_before, start_of
+from sparkugc.data.build import build_dataset
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.inputs import Inputs
-from sparkugc.data.splits import Draw, expected_overlap, split_pairs
+from sparkugc.data.splits import Draw, expected_overlap, hold_out
 from sparkugc.engine.engine import Blocks
 from sparkugc.errors import InputError
+from sparkugc.evaluation.days import events_of_day, first_events_of_day, has_events_before
 from sparkugc.features.cache import Features, Given
 from sparkugc.models import tables
+from sparkugc.times import start_of
 
 
 @dataclass(frozen=True)
@@ -137,7 +139,7 @@ class Protocol:
         return Draw("test", self.settings.seed, self._share, repeats)
 
     def _drawn(self, dataset: Dataset, tested: Draw, unused: Draw | None = None) -> Split:
-        return self._split(*split_pairs(dataset, tested, unused, validates_one_each=self.name == "leave_one_out"))
+        return self._split(*hold_out(dataset, tested, unused, validates_one_each=self.name == "leave_one_out"))
 
     def _before(self, dataset: Dataset, day: date) -> Dataset:
         midnight = start_of(day, self.settings.timezone)

@@ -11,44 +11,55 @@ from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists
 from sparkugc.retrieval.ranker import Ranking
-from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Order, Scorer, fill_lists, new_lists
+from sparkugc.retrieval.scan import (
+    Catalogue,
+    DenseScores,
+    ItemBlock,
+    ListOptions,
+    Scorer,
+    UserBatch,
+    fill_lists,
+    new_lists,
+)
 
 SCORES_PER_TILE = 2**21
 
 
-def score_users(ranking: Ranking, order: Order, auc_share: float, partition: Partition) -> Iterator[Arrays]:
+def score_users(ranking: Ranking, options: ListOptions, auc_share: float, partition: Partition) -> Iterator[Arrays]:
     """Rows of user, item, rank (0: not in the list) and auc (NaN: not a test pair), for the users who have `tests`.
 
     AUC holds each test item against this share of the items, which is the same for every model.
     """
-    everyone = Audience.of(partition).with_table("tests", partition["tests"], "item")
+    everyone = UserBatch.of(partition).with_table("tests", partition["tests"], "item")
     catalogue = ranking.load_catalogue()
-    for audience in ranking.batches(
-        order.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), partition
+    for batch in ranking.batches(
+        options.top_n, everyone.take(np.flatnonzero(everyone.rows["tests"].lengths)), partition
     ):
-        yield _score_batch(ranking.scorer, order, auc_share, audience, catalogue)
+        yield _score_batch(ranking.scorer, options, auc_share, batch, catalogue)
 
 
-def _score_batch(scorer: Scorer, order: Order, auc_share: float, audience: Audience, catalogue: Catalogue) -> Arrays:
+def _score_batch(
+    scorer: Scorer, options: ListOptions, auc_share: float, batch: UserBatch, catalogue: Catalogue
+) -> Arrays:
     """It reads the catalogue twice, since the items below a test pair can be counted only once its score is known."""
-    lists, tests, history = new_lists(audience, order), audience.rows["tests"], audience.history
+    lists, tests, history = new_lists(batch, options), batch.rows["tests"], batch.history
     consumed = Ragged(history.starts, {"item": history.columns["item"]}).merged(tests.rows, tests.columns, "item")
-    scorer, audience = scorer.prepared(lists, audience, catalogue)
+    scorer, batch = scorer.prepared(lists, batch, catalogue)
     own_scores = np.zeros(tests.starts[-1], np.float32)
     below = np.zeros(tests.starts[-1], np.int64)
-    rivals = np.zeros(len(audience), np.int64)
+    rivals = np.zeros(len(batch), np.int64)
     for block in _shown(catalogue):
-        fill_lists(scorer, lists, audience, block)
+        fill_lists(scorer, lists, batch, block)
         if auc_share:
-            _look_up(scorer, audience, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
+            _look_up(scorer, batch, block, tests.rows, find(block.items["item"], tests.columns["item"]), own_scores)
     for block in _shown(catalogue, auc_share):
         columns = find(block.items["item"], consumed.columns["item"])
-        for first, scores in _tiles(scorer, audience, block):
+        for first, scores in _tiles(scorer, batch, block):
             _count_below(scores, first, consumed.starts, columns, tests.starts, own_scores, below, rivals)
 
     # A user who consumed the whole catalogue has nothing to rank wrongly.
     auc, listed = np.where(rivals[tests.rows] > 0, below / np.maximum(rivals[tests.rows], 1), 1), finished_lists(lists)
-    users = audience.users["user"]
+    users = batch.users["user"]
     return _merged(listed | {"user": users[listed["row"]]}, users[tests.rows], tests.columns["item"], auc)
 
 
@@ -58,16 +69,16 @@ def _shown(catalogue: Catalogue, share: float = 1) -> Iterator[ItemBlock]:
             yield block.only(is_wanted)
 
 
-def _tiles(scorer: Scorer, audience: Audience, block: ItemBlock) -> Iterator[tuple[int, Array]]:
+def _tiles(scorer: Scorer, batch: UserBatch, block: ItemBlock) -> Iterator[tuple[int, Array]]:
     """Every user's score of every item of the block, a few users at a time."""
-    score = _scores(scorer, audience, block)
-    users, step = len(audience), max(SCORES_PER_TILE // len(block.items["item"]), 1)
+    score = _scores(scorer, batch, block)
+    users, step = len(batch), max(SCORES_PER_TILE // len(block.items["item"]), 1)
     for first in range(0, users, step):
         yield first, score(np.arange(first, min(first + step, users)), slice(None))
 
 
-def _look_up(scorer: Scorer, audience: Audience, block: ItemBlock, rows: Array, columns: Array, found: Array) -> None:
-    score = _scores(scorer, audience, block)
+def _look_up(scorer: Scorer, batch: UserBatch, block: ItemBlock, rows: Array, columns: Array, found: Array) -> None:
+    score = _scores(scorer, batch, block)
     here = np.flatnonzero(columns >= 0)
     for first in range(0, len(here), 512):
         pairs = here[first : first + 512]
@@ -75,14 +86,14 @@ def _look_up(scorer: Scorer, audience: Audience, block: ItemBlock, rows: Array, 
         found[pairs] = score(users, columns[pairs])[line, np.arange(len(pairs))]
 
 
-def _scores(scorer: Scorer, audience: Audience, block: ItemBlock) -> DenseScores:
+def _scores(scorer: Scorer, batch: UserBatch, block: ItemBlock) -> DenseScores:
     """The model's scores, in the order that the lists follow: the fallback where it has none."""
-    by_model, items = scorer.dense(audience, block), block.items
+    by_model, items = scorer.dense(batch, block), block.items
 
     def score(rows: Array, columns: Array | slice) -> Array:
         scores = by_model(rows, columns)
         scores[:, ~items["scored"][columns]] = -np.inf
-        scores[~audience.users["scored"][rows]] = items["fallback"][columns]
+        scores[~batch.users["scored"][rows]] = items["fallback"][columns]
         return scores
 
     return score

@@ -20,7 +20,7 @@ from sparkugc.models.factors.equations import factor_model_of
 from sparkugc.models.factors.trainer import default_partitions
 from sparkugc.models.history import TrainingHistory
 from sparkugc.models.registry import recommender_for
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
 
 COLUMNS = "user int, item int, rank int, auc double"
 MOST_EXACT_SCORES, FEWEST_AUC_ITEMS = 2**28, 2**12
@@ -103,8 +103,8 @@ def fit_and_score(
         features, settings = split.features.on(dataset.log), variant.settings
         fitted = recommender.fit(features, settings)
         ranker = recommender.ranker(fitted, features, settings, for_scores=True)
-        order = Order(top_n, settings.recommend.max_per_creator or 0)
-        step = partial(score_users, ranker.ranking, order, auc_share)
+        options = ListOptions(top_n, settings.recommend.max_per_creator or 0)
+        step = partial(score_users, ranker.ranking, options, auc_share)
         ranks = dataset.tabulate(
             step, COLUMNS, ranker.inputs(dataset.log), dataset.routed(split.truth, "user", "tests")
         )

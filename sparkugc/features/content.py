@@ -11,7 +11,7 @@ from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import Array, Block, joined
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import look_up
-from sparkugc.retrieval.tiles import unit_length
+from sparkugc.engine.vectors import unit_length
 
 # Of the text model's part of the vector, and of the site's own embedding's.
 WIDTH = 64

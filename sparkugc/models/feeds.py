@@ -21,7 +21,7 @@ from sparkugc.models.tables import SCORED_ITEM, Served, ranking_step
 from sparkugc.models.warm_start import days_since
 from sparkugc.retrieval.groups import group_activity, older_groups, with_groups
 from sparkugc.retrieval.impersonal import best_of_partition, fallback_rows
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
 
 KEPT_COLUMNS = ("feed_group", "user_id", "rank", "item_id", "creator_id", "score")
 
@@ -65,8 +65,8 @@ class Feeds:
             if served:
                 copied = served._replace(lists=(lists := as_frame(served.lists)).where(lists["feed"] == view.name))
             ranker = recommender.ranker(model, self.features.on(own), settings)
-            order = Order.of(view.chosen, settings.experiment.control)
-            step, inputs = ranking_step(self.dataset, own, ranker, order, copied)
+            options = ListOptions.of(view.chosen, settings.experiment.control)
+            step, inputs = ranking_step(self.dataset, own, ranker, options, copied)
             rows += own.keep("lists", partial(_as_blocks, view.number, view.name, step), inputs)
         columns = f"feed string, feed_group string, user_id user, {SCORED_ITEM}"
         return self.dataset.tabulate(as_they_are, columns, rows)
@@ -74,11 +74,11 @@ class Feeds:
     def fallback(self) -> Table:
         rows = Blocks()
         for view in self.views:
-            order = Order.of(view.chosen)
+            options = ListOptions.of(view.chosen)
             best = view.log.run(
-                partial(best_of_partition, order), view.log.only("items", "item_ids"), self.features.trending
+                partial(best_of_partition, options), view.log.only("items", "item_ids"), self.features.trending
             )
-            step = partial(_as_blocks, view.number, view.name, partial(fallback_rows, order))
+            step = partial(_as_blocks, view.number, view.name, partial(fallback_rows, options))
             rows += view.log.engine.run(view.log.adapted(step), 1, best)
         return self.dataset.tabulate(as_they_are, f"feed string, feed_group string, {SCORED_ITEM}", rows, tasks=1)
 

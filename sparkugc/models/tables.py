@@ -22,7 +22,7 @@ from sparkugc.features.cache import Features
 from sparkugc.features.cooccurrence import published_rows, share_counted_items
 from sparkugc.retrieval.impersonal import best_of_partition, fallback_rows
 from sparkugc.retrieval.ranker import Ranker, list_rows
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
 from sparkugc.retrieval.similar import share_compared_items, similar_rows
 
 # The tables that have a row for a user or for an item, and their other columns.
@@ -95,32 +95,32 @@ def narrowed(dataset: Dataset, blocks: Blocks, kept: Shared) -> Blocks:
     return dataset.log.run(partial(_narrow, kept), blocks)
 
 
-def recommendations(dataset: Dataset, ranker: Ranker, order: Order, served: Served | None = None) -> Table:
-    step, inputs = ranking_step(dataset, dataset.log, ranker, order, served)
+def recommendations(dataset: Dataset, ranker: Ranker, options: ListOptions, served: Served | None = None) -> Table:
+    step, inputs = ranking_step(dataset, dataset.log, ranker, options, served)
     return dataset.tabulate(step, f"user_id user, {SCORED_ITEM}, source string, because_item_id item", inputs)
 
 
 def ranking_step(
-    dataset: Dataset, log: IndexedLog, ranker: Ranker, order: Order, served: Served | None
+    dataset: Dataset, log: IndexedLog, ranker: Ranker, options: ListOptions, served: Served | None
 ) -> tuple[TableStep, Blocks]:
     """For the dataset's log or a feed's view of it: what makes the lists, and its inputs."""
     inputs = ranker.inputs(log)
     if served:
-        order = replace(order, active_days=served.active_days)
+        options = replace(options, active_days=served.active_days)
         inputs += log.only("users") + dataset.addressed(served.lists, "user", "served", REPEATING)
-    return partial(list_rows, ranker.ranking, order), inputs
+    return partial(list_rows, ranker.ranking, options), inputs
 
 
 def recommended_creators(dataset: Dataset, ranker: Ranker, length: int) -> Table:
     # With audiences, a creator may have several entries.
-    step = partial(list_rows, ranker.ranking, Order(length, cap=int(dataset.log.has_audiences)))
+    step = partial(list_rows, ranker.ranking, ListOptions(length, cap=int(dataset.log.has_audiences)))
     return dataset.tabulate(step, "user_id user, rank int, creator_id user, score float", ranker.inputs(dataset.log))
 
 
 def fallback(dataset: Dataset, trending: Blocks, chosen: Recommend) -> Table:
-    order = Order.of(chosen)
-    best = dataset.log.run(partial(best_of_partition, order), dataset.log.only("items", "item_ids"), trending)
-    return dataset.tabulate(partial(fallback_rows, order), SCORED_ITEM, best, tasks=1)
+    options = ListOptions.of(chosen)
+    best = dataset.log.run(partial(best_of_partition, options), dataset.log.only("items", "item_ids"), trending)
+    return dataset.tabulate(partial(fallback_rows, options), SCORED_ITEM, best, tasks=1)
 
 
 def item_facts(dataset: Dataset) -> Table:

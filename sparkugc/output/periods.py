@@ -5,8 +5,7 @@ from datetime import UTC, date, datetime, timedelta
 from itertools import pairwise
 from typing import NamedTuple
 
-# `show` reads current.json without loading Spark.
-lazy from sparkugc.data.build import micros
+from sparkugc.times import micros
 
 NEVER = 2**62
 

@@ -16,7 +16,6 @@ from pyspark.sql import DataFrame
 from pyspark.sql.types import DataType, StructField
 
 from sparkugc.config.secrets import redact
-from sparkugc.data.build import micros
 from sparkugc.data.log import Axis
 from sparkugc.data.reading.faults import last_line
 from sparkugc.engine.spark import Rows
@@ -27,6 +26,7 @@ from sparkugc.output.output import Output
 from sparkugc.output.periods import Period, periods_with
 from sparkugc.output.runs import RunRecord, is_of_refresh
 from sparkugc.progress import log
+from sparkugc.times import micros
 
 TABLES_WITH_ID = {"user_id": ("recommendations", "user_vectors", "coverage"), "item_id": ("fallback", "popularity")}
 

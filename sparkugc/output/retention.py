@@ -63,12 +63,12 @@ def remove_expired(output: Output, keep_days: int, just_published: Entry, replac
         log.info("Removed %d run(s) of dates up to %s.", len(expired), last_expired)
 
 
-def remove_old_refreshes(output: Output, kept: int = REFRESHES_KEPT) -> None:
+def remove_old_refreshes(output: Output, kept: int) -> None:
     for run_id in old_refreshes(output.manifest(), kept):
         output.storage.delete(f"_runs/{run_id}")
 
 
-def old_refreshes(manifest: Manifest, kept: int = REFRESHES_KEPT) -> set[str]:
+def old_refreshes(manifest: Manifest, kept: int) -> set[str]:
     """Those that are neither among the newest nor the last of their date. A reader may still be on the one before."""
     return set(manifest.refreshes[:-kept]) - {entry.run_id for entry in manifest.entries()}
 

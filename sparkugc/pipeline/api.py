@@ -15,7 +15,7 @@ from sparkugc.config.loading import local_date, parse_settings, run_date, run_ti
 from sparkugc.config.schema import Input, NaiveBayes, Settings
 from sparkugc.data.accounts import report_accounts
 from sparkugc.data.audiences import refuse_unmatched
-from sparkugc.data.build import build_dataset, micros, start_of
+from sparkugc.data.build import build_dataset
 from sparkugc.data.condensed import without_dropped
 from sparkugc.data.reading.inputs import Inputs, read_inputs
 from sparkugc.engine.frames import Frames
@@ -39,7 +39,8 @@ from sparkugc.pipeline.refresh_input import condensed_inputs, whole_log_tables
 from sparkugc.pipeline.stored_models import TextVectors, to_stored, use_model
 from sparkugc.progress import Progress, log
 from sparkugc.retrieval.ranker import Ranker
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
+from sparkugc.times import micros, start_of
 
 # Their libraries take seconds to import, which the nightly job should not pay.
 lazy from sparkugc.evaluation.comparison import Comparison, compare_models
@@ -266,8 +267,8 @@ class Community:
         if name == "recommended_creators":
             ranker = recommender_for(self.model.name).creator_ranker(self.model, self.features, self.settings)
             return tables.recommended_creators(dataset, ranker, chosen.creators or 0)
-        order = Order.of(chosen, self.settings.experiment.control)
-        return tables.recommendations(dataset, self.ranker, order, self.served.get(name))
+        options = ListOptions.of(chosen, self.settings.experiment.control)
+        return tables.recommendations(dataset, self.ranker, options, self.served.get(name))
 
     def close(self) -> None:
         self._engine.close()

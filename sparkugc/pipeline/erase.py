@@ -19,7 +19,6 @@ from pyspark.sql import functions as F
 from sparkugc.config.loading import parse_settings, run_date
 from sparkugc.config.schema import Input, Settings
 from sparkugc.data.rules import check_named_ids, hashes_of, id_hash
-from sparkugc.engine.blocks import Array
 from sparkugc.engine.frames import Frames
 from sparkugc.errors import InputError
 from sparkugc.output.erasure import Erased, erase_from_tables
@@ -60,10 +59,11 @@ def erase(
             settle_unfinished(output)
             remove_unfinished_grades(storage)
         folders, is_resumed = list(_table_folders(storage)), storage.exists(NOTE)
-        erased, hashes, doubt = _whom_to_erase(storage, settings, folders)
+        erased, found, doubt = _whom_to_erase(storage, settings, folders)
         log.info("Erasing %d user(s) and %d item(s).", *map(len, erased))
         if not dry_run:
             storage.write(NOTE, json.dumps(erased.items.to_pylist()).encode())
+            storage.write(ERASED_USERS, json.dumps(sorted(found)).encode())
             _mark_in_models(storage, folders, erased)
             for disposable in (WORK, STAGING, SITE_REPORT):
                 storage.delete(disposable)
@@ -82,8 +82,6 @@ def erase(
             # `report` takes no lock, and may have written it again meanwhile.
             storage.delete(SITE_REPORT)
             export_lists(output, settings)
-            if not refusal:
-                storage.write(ERASED_USERS, json.dumps(sorted(hashes.tolist())).encode())
             storage.delete(ERASURE)
     if refusal:
         raise refusal
@@ -105,11 +103,12 @@ def _table_folders(storage: Storage) -> Iterator[str]:
             yield from (each for each in tables if any(name.endswith(".parquet") for name in storage.children(each)))
 
 
-def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> tuple[Erased, Array, InputError | None]:
+def _whom_to_erase(
+    storage: Storage, settings: Settings, folders: list[str]
+) -> tuple[Erased, set[int], InputError | None]:
     """A site may have deleted the items already, so what the runs have stored of their creators counts too.
 
-    Also gives the users' hashes, and any doubt about an id's spelling, which must not keep the other users from
-    being erased.
+    Also gives what `_check_spelling` finds. A doubt must not keep the other users from being erased.
     """
 
     def as_text(frame: DataFrame, *columns: str) -> DataFrame:
@@ -119,14 +118,14 @@ def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> 
     for run, _, table in (folder.rpartition("/") for folder in folders):
         told += [f"{run}/{table}"] if table in LIST_TABLES and f"{run}/{ITEM_FACTS}" not in told else []
     stored = [storage.read_table(folder) for folder in told]
-    lists = next((storage.read_table(each) for each in reversed(folders) if each.endswith("/recommendations")), None)
+    lists = [storage.read_table(each) for each in reversed(folders) if each.endswith("/recommendations")]
     items = settings.input.items and settings.input.items.model_copy(update={"audience": None})
     needed = settings.model_copy(update={"input": Input(items=items, erased_users=settings.input.erased_users)})
     with closing(Frames(storage.spark, settings.broadcast_rows)) as frames:
-        bans = current_bans(frames, needed, [*stored, *filter(None, [lists])])
+        bans = current_bans(frames, needed, [*stored, *lists[:1]])
         given = bans.rules.as_given["erased_users"]
         named = given.select(F.coalesce(F.col("user_id").cast("string"), "unfit_user_id").alias("user_id")).distinct()
-        doubt = _spelling_doubt(storage, frames, named, lists) if lists else None
+        found, doubt = _check_spelling(storage, frames, frames.keep(named), lists)
         users = as_text(bans.rules.tables["excluded_users"], "user_id")
         facts = (
             as_text(each, "item_id", "creator_id") for each in stored if {"item_id", "creator_id"} <= {*each.columns}
@@ -136,21 +135,32 @@ def _whom_to_erase(storage: Storage, settings: Settings, folders: list[str]) -> 
         noted = json.loads(storage.read(NOTE)) if storage.exists(NOTE) else []
         ids = (each.toArrow().column(0).to_pylist() for each in (users, theirs))
         erased = Erased(pa.array(next(ids), pa.string()), pa.array(sorted({*next(ids), *noted}), pa.string()))
-        return erased, hashes_of(named, "user_id"), doubt
+        return erased, found, doubt
 
 
-def _spelling_doubt(storage: Storage, frames: Frames, named: DataFrame, lists: DataFrame) -> InputError | None:
-    """Not about the users of the last erasure: once Bob is gone, his id looks like a misspelling of bob's."""
-    if storage.exists(ERASED_USERS):
-        hashes = pa.array(json.loads(storage.read(ERASED_USERS)), pa.int64())
-        known = storage.spark.createDataFrame(pa.table({"hash": hashes}))
-        named = named.select("user_id", id_hash("user_id")).join(known, "hash", "left_anti").drop("hash")
-    owners, named = frames.keep(lists.where("rank = 1").select("user_id")), frames.keep(named)
-    try:
-        check_named_ids("input.erased_users", "user_id", frames.lookup(named, named.count()), owners, are_all=False)
-    except InputError as doubt:
-        return doubt
-    return None
+def _check_spelling(
+    storage: Storage, frames: Frames, named: DataFrame, lists: list[DataFrame]
+) -> tuple[set[int], InputError | None]:
+    """The hashes of the ids that have had a list, and any doubt about the others. `lists` has the newest run's first.
+
+    Those hashes are kept, since once Bob is gone, his id looks like a misspelling of bob's.
+    """
+    found = set(json.loads(storage.read(ERASED_USERS))) if storage.exists(ERASED_USERS) else set()
+    found, doubt = found & set(hashes_of(named, "user_id").tolist()), None
+    owners = [table.where("rank = 1").select(F.col("user_id").cast("string")) for table in lists]
+    owners[:1] = map(frames.keep, owners[:1])
+    for of_run in owners:
+        found |= set(hashes_of(named.join(of_run, "user_id", "left_semi"), "user_id").tolist())
+        known = storage.spark.createDataFrame(pa.table({"hash": pa.array(found, pa.int64())}))
+        others = named.select("user_id", id_hash("user_id")).join(known, "hash", "left_anti").drop("hash")
+        try:
+            check_named_ids("input.erased_users", "user_id", frames.keep(others), owners[0], are_all=False)
+        except InputError as error:
+            # The nights since the id was named have left the user out, but an earlier one may know them.
+            doubt = error
+        else:
+            return found, None
+    return found, doubt
 
 
 def _mark_in_models(storage: Storage, folders: list[str], erased: Erased) -> None:

@@ -9,7 +9,6 @@ from functools import reduce
 from pyspark.sql import DataFrame
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import micros, start_of
 from sparkugc.data.dataset import Dataset
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import reading_settings
@@ -24,6 +23,7 @@ from sparkugc.output.publication import Publication
 from sparkugc.output.storage import Storage
 from sparkugc.pipeline.api import Community
 from sparkugc.progress import log
+from sparkugc.times import micros, start_of
 
 
 def add_outcomes(publication: Publication, community: Community) -> None:

@@ -2,7 +2,6 @@
 
 from pyspark.sql import functions as F
 
-from sparkugc.data.build import micros
 from sparkugc.data.reading.faults import explained
 from sparkugc.data.reading.inputs import reading_settings
 from sparkugc.engine.session import sql_settings
@@ -10,6 +9,7 @@ from sparkugc.models.tables import item_facts
 from sparkugc.output.layout import ITEM_FACTS, TITLES
 from sparkugc.output.publication import Publication
 from sparkugc.pipeline.api import Community
+from sparkugc.times import micros
 
 TITLE_LENGTH = 120
 

@@ -13,7 +13,6 @@ from importlib.metadata import version
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import micros
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.engine.connectors import warn_of_object_store
 from sparkugc.engine.outages import is_disk_full
@@ -42,6 +41,7 @@ from sparkugc.pipeline.stored_models import start_from, to_stored, use_model, us
 from sparkugc.pipeline.takedown import apply_new_bans, remove_excluded, taking_down_if_refused
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors, stored_text_vectors
 from sparkugc.progress import log
+from sparkugc.times import micros
 
 # Not every night has validation figures.
 NIGHTS_COMPARED = 7

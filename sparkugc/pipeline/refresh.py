@@ -10,7 +10,6 @@ from pyspark.sql import functions as F
 
 from sparkugc.config.loading import local_date
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import micros
 from sparkugc.data.condensed import has_new_exclusions
 from sparkugc.data.reading.inputs import reading_settings
 from sparkugc.engine.frames import Frames
@@ -35,6 +34,7 @@ from sparkugc.pipeline.stored_lists import eligible_rows
 from sparkugc.pipeline.takedown import remove_excluded, take_down, taking_down_if_refused
 from sparkugc.pipeline.text_cache import added_text_vectors, store_added_text_vectors
 from sparkugc.progress import log
+from sparkugc.times import micros
 
 
 @dataclass(frozen=True)

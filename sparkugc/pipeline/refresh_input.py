@@ -6,11 +6,11 @@ from datetime import datetime
 from pyspark.sql import DataFrame, SparkSession
 
 from sparkugc.config.schema import Settings
-from sparkugc.data.build import micros
 from sparkugc.data.condensed import read_since
 from sparkugc.data.reading.inputs import Inputs
 from sparkugc.output.model_store import StoredModel
 from sparkugc.progress import log
+from sparkugc.times import micros
 
 
 def condensed_inputs(

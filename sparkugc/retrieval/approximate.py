@@ -14,7 +14,7 @@ from sparkugc.engine.hashing import hash_fraction
 from sparkugc.retrieval.eligibility import is_public
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.index import Trial, index_block, measure_recall
-from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, UserBatch
 
 MOST_EXACT_PAIRS = 10**12
 # Each group of items costs every user a search, so these are larger than those of the exact scan.
@@ -41,9 +41,9 @@ def with_indexes(
 
 
 def _draw_users(scorer: FactorScorer, seed: int, partition: Partition) -> Iterator[Block]:
-    audience = scorer.with_model(Audience.of(partition), partition)
-    order = np.argsort(hash_fraction("trial", seed, audience.users["user"][audience.personal]))
-    drawn = audience.take(audience.personal[order[: -(-TRIED_USERS // partition.log.partitions)]])
+    batch = scorer.with_model(UserBatch.of(partition), partition)
+    order = np.argsort(hash_fraction("trial", seed, batch.users["user"][batch.personal]))
+    drawn = batch.take(batch.personal[order[: -(-TRIED_USERS // partition.log.partitions)]])
     history = drawn.history
     history = history.where(np.arange(history.starts[-1]) - history.starts[history.rows] < MOST_TRIED_HISTORY)
     yield partition.block(

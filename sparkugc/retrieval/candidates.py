@@ -8,9 +8,9 @@ import numpy as np
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, prefetch_row
 from sparkugc.engine.sparse import expand, find_unsorted
+from sparkugc.engine.vectors import dot, norms
 from sparkugc.retrieval.index import Index
 from sparkugc.retrieval.lists import Lists, least_score, offer, score_key
-from sparkugc.retrieval.tiles import dot, norms
 
 if TYPE_CHECKING:
     import torch

@@ -9,8 +9,8 @@ from sparkugc.data.tokens import FIELDS, field_of
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.sparse import expand, find, row_starts
+from sparkugc.engine.vectors import dot, norms
 from sparkugc.retrieval.lists import Lists, offer, score_key
-from sparkugc.retrieval.tiles import dot, norms
 
 # What bounds the cost of a query: its heaviest terms, and for each the items with the best prior.
 TERMS_SEARCHED, ITEMS_OF_A_TERM = 24, 96

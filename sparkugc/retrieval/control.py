@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.ids import to_text
-from sparkugc.retrieval.scan import Audience, Catalogue, ColumnScorer, Order, rank_groups
+from sparkugc.retrieval.scan import Catalogue, ColumnScorer, ListOptions, UserBatch, rank_groups
 
 CONTROL = "control"
 
@@ -19,8 +19,8 @@ def control_fractions(user_ids: pa.Array) -> Array:
     return np.frombuffer(b"".join(digests), ">u4") / 2**32
 
 
-def control_groups(source: int, order: Order, audience: Audience, catalogue: Catalogue) -> Iterator[Arrays]:
+def control_groups(source: int, options: ListOptions, batch: UserBatch, catalogue: Catalogue) -> Iterator[Arrays]:
     """Rows as `rank_groups` gives them, with this source."""
-    strangers = audience.with_users(scored=np.zeros(len(audience), bool))
-    for listed in rank_groups(ColumnScorer("fallback"), order, strangers, catalogue):
+    strangers = batch.with_users(scored=np.zeros(len(batch), bool))
+    for listed in rank_groups(ColumnScorer("fallback"), options, strangers, catalogue):
         yield listed | {"source": np.full_like(listed["source"], source)}

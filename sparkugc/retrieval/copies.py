@@ -11,17 +11,17 @@ from sparkugc.engine.blocks import Array, Arrays, stacked
 from sparkugc.engine.ids import places_among
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.lists import finished_lists, for_items, offer_each, offer_ranking
-from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, Order, citable, new_lists
+from sparkugc.retrieval.scan import NO_REASON, Catalogue, ListOptions, UserBatch, citable, new_lists
 
 
 def with_served_lists(
-    audience: Audience, partition: Partition, active_days: float, catalogue: Catalogue, sources: list[str]
-) -> Audience:
+    batch: UserBatch, partition: Partition, active_days: float, catalogue: Catalogue, sources: list[str]
+) -> UserBatch:
     """Adds the `served` rows of the users who have been idle for longer. Their sources are appended to `sources`."""
-    is_idle = np.append(partition.idle_days(audience.users["user"]) > active_days, False)
+    is_idle = np.append(partition.idle_days(batch.users["user"]) > active_days, False)
     pieces = []
     for served in partition.received("served"):
-        row = places_among(served["user_id"], audience.users["user_id"])
+        row = places_among(served["user_id"], batch.users["user_id"])
         chosen = np.flatnonzero(is_idle[row])
         # A feed's rows do not name theirs.
         named = served.arrays.get("source") or pa.repeat(sources[0], len(row))
@@ -33,18 +33,18 @@ def with_served_lists(
             rows[name] = np.full(len(chosen), -1, np.int32) if ids is None else _numbers(ids, catalogue)[chosen]
         pieces.append(rows)
     if not pieces:
-        return audience
+        return batch
     rows = dict(stacked(pieces))
-    return audience.with_rows(served=Ragged.sorted_from(rows.pop("row"), len(audience), rows, "rank"))
+    return batch.with_rows(served=Ragged.sorted_from(rows.pop("row"), len(batch), rows, "rank"))
 
 
-def copy_groups(order: Order, audience: Audience, catalogue: Catalogue) -> Iterator[Arrays]:
+def copy_groups(options: ListOptions, batch: UserBatch, catalogue: Catalogue) -> Iterator[Arrays]:
     """Rows as `rank_groups` gives them."""
-    return (_copy_lists(order, members, catalogue) for members in audience.by_group())
+    return (_copy_lists(options, members, catalogue) for members in batch.by_group())
 
 
-def _copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
-    lists, served = new_lists(audience, order), audience.rows["served"]
+def _copy_lists(options: ListOptions, batch: UserBatch, catalogue: Catalogue) -> Arrays:
+    lists, served = new_lists(batch, options), batch.rows["served"]
     row, items = served.rows, served.columns["item"]
     # As its score, an entry's place in its list keeps the order and leads back to the entry.
     places = (served.starts[row] - np.arange(len(row))).astype(np.float32)
@@ -54,12 +54,12 @@ def _copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Array
         creators = block.items["creator"][here[shown]]
         offer_each(for_items(lists, block.items), row[shown], items[shown], creators, places[shown])
 
-    short, history = np.flatnonzero(lists.heaps[:, 0] < 0), audience.history
+    short, history = np.flatnonzero(lists.heaps[:, 0] < 0), batch.history
     is_short = np.isin(row, short, kind="table")
     seen = Ragged(history.starts, {"item": history.columns["item"]}).merged(
         row[is_short], {"item": items[is_short]}, "item"
     )
-    unseen = lists._replace(rules=audience.with_rows(history=seen).eligibility)
+    unseen = lists._replace(rules=batch.with_rows(history=seen).eligibility)
     for block in (each.only(each.items["shown"]) for each in catalogue):
         offer_ranking(unseen, short, block.items, block.items["fallback"], True)
 
@@ -69,10 +69,10 @@ def _copy_lists(order: Order, audience: Audience, catalogue: Catalogue) -> Array
     listed["because_item"] = np.full(len(listed["row"]), NO_REASON, np.int32)
     for name in ("score", "source", "because_item"):
         listed[name][copied] = served.columns[name][entries]
-    if not order.explain:
+    if not options.explain:
         del listed["because_item"]
         return listed
-    named = citable(audience, catalogue).rows
+    named = citable(batch, catalogue).rows
     keys = listed["row"].astype(np.int64) << 32 | listed["because_item"]
     is_citable = np.zeros(len(keys), bool)
     for each in (named["history"], named["works"]):

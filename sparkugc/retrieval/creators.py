@@ -16,7 +16,7 @@ from sparkugc.retrieval.eligibility import is_public
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.lists import Lists
 from sparkugc.retrieval.ranker import Ranker, Ranking
-from sparkugc.retrieval.scan import Audience, Catalogue, Scorer
+from sparkugc.retrieval.scan import Catalogue, Scorer, UserBatch
 
 SUMMED_COLUMNS = ("item", "creator", "scored", "fallback", "bias", "vector", "audiences")
 
@@ -25,15 +25,15 @@ SUMMED_COLUMNS = ("item", "creator", "scored", "fallback", "bias", "vector", "au
 class CreatorScorer(FactorScorer):
     """A user's own name and the creators whose work they know are left out."""
 
-    def with_model(self, audience: Audience, partition: Partition) -> Audience:
-        history, blocked = audience.history, audience.rows["blocked"]
+    def with_model(self, batch: UserBatch, partition: Partition) -> UserBatch:
+        history, blocked = batch.history, batch.rows["blocked"]
         known = blocked.merged(history.rows, history.columns, "creator")
-        audience = super().with_model(audience, partition)
-        scored = audience.users["scored"] & (history.total(history.columns["events"]) > 0)
-        return audience.with_users(scored=scored).with_rows(blocked=known, history=history.where(history.rows < 0))
+        batch = super().with_model(batch, partition)
+        scored = batch.users["scored"] & (history.total(history.columns["events"]) > 0)
+        return batch.with_users(scored=scored).with_rows(blocked=known, history=history.where(history.rows < 0))
 
-    def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
-        return self, audience
+    def prepared(self, lists: Lists, batch: UserBatch, catalogue: Catalogue) -> tuple[Scorer, UserBatch]:
+        return self, batch
 
 
 def creator_ranker(

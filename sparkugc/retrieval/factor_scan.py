@@ -18,14 +18,15 @@ from sparkugc.engine.blocks import Array, Arrays, select_rows
 from sparkugc.engine.compiled import compiled, compiled_leaf
 from sparkugc.engine.devices import choose_device, uses_gpu
 from sparkugc.engine.sparse import expand, look_up
+from sparkugc.engine.vectors import dot, norms
 from sparkugc.retrieval.byte_product import GROUP_ITEMS, GROUP_USERS, reaching_floor
 from sparkugc.retrieval.candidates import from_device, from_index, offer_candidates
 from sparkugc.retrieval.eligibility import by_section, is_public
 from sparkugc.retrieval.index import Index
 from sparkugc.retrieval.lists import Lists, least_score, least_scores, of_length, offer, score_key
 from sparkugc.retrieval.reasons import most_alike
-from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Scorer
-from sparkugc.retrieval.tiles import TILE_ITEMS, Tiles, arrange, dot, norms
+from sparkugc.retrieval.scan import Catalogue, DenseScores, ItemBlock, Scorer, UserBatch
+from sparkugc.retrieval.tiles import TILE_ITEMS, Tiles, arrange
 
 # A tile's vectors share one scale when they are rounded.
 TILE_USERS = 512
@@ -54,15 +55,13 @@ class FactorScorer(Scorer):
     width: int
     device: str = "cpu"
 
-    def with_model(self, audience: Audience, partition: Partition) -> Audience:
+    def with_model(self, batch: UserBatch, partition: Partition) -> UserBatch:
         blank = {"consumer_vector": np.zeros(self.width, np.float32), "has_consumer_vector": True}
-        found = look_up(partition.inbox, "user_vectors", "user", audience.users["user"], **blank)
-        return audience.with_users(
-            vector=found["consumer_vector"], scored=found["known"] & found["has_consumer_vector"]
-        )
+        found = look_up(partition.inbox, "user_vectors", "user", batch.users["user"], **blank)
+        return batch.with_users(vector=found["consumer_vector"], scored=found["known"] & found["has_consumer_vector"])
 
-    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-        queries, rows, items = audience.users["vector"], audience.personal, block.items
+    def offer(self, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
+        queries, rows, items = batch.users["vector"], batch.personal, block.items
         if "audiences" not in items:
             self._offer_to(lists, rows, queries, block)
             return
@@ -126,15 +125,15 @@ class FactorScorer(Scorer):
             items["bias"][tiles.order], items["item"][tiles.order], items["creator"][tiles.order],
         )  # fmt: skip
 
-    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
+    def dense(self, batch: UserBatch, block: ItemBlock) -> DenseScores:
         # Rounded from double precision, equal items tie wherever they fall in the product.
-        queries = np.column_stack([audience.users["vector"], np.ones(len(audience))])
+        queries = np.column_stack([batch.users["vector"], np.ones(len(batch))])
         keys = np.column_stack([block.items["vector"], block.items["bias"].astype(np.float64)])
         return lambda rows, columns: (queries[rows] @ keys[columns].T).astype(np.float32)
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
+    def reasons(self, batch: UserBatch, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         by_creator = np.zeros(len(listed["item"]), bool)
-        return most_alike(lambda block: block.items["vector"], audience, starts, listed["item"], by_creator, catalogue)
+        return most_alike(lambda block: block.items["vector"], batch, starts, listed["item"], by_creator, catalogue)
 
 
 def _round(vectors: Array, tile: int, largest: int) -> Rounded:

@@ -15,7 +15,7 @@ from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import distinct_sorted, find, pair_order, places_in_rows, row_starts
 from sparkugc.retrieval.eligibility import Eligibility, is_eligible
 from sparkugc.retrieval.lists import finished_lists, impersonal_lists, offer_ranking
-from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, UserBatch
 
 # Interests move more slowly than posts do.
 HALF_LIFE_DAYS = 90
@@ -81,12 +81,12 @@ def _describe_shown(partition: Partition) -> Iterator[Block]:
 
 
 def _choose(count: int, days_since: float, shared: Shared, partition: Partition) -> Iterator[Block]:
-    audience, items = Audience.of(partition), joined(shared.blocks())
+    batch, items = UserBatch.of(partition), joined(shared.blocks())
     items = select_rows(items, np.argsort(items["audiences"][:, 0], kind="stable"))
     keys, firsts, group = np.unique(items["audiences"][:, 0], return_index=True, return_inverse=True)
     # From here on the question is who may see an item, whatever its group.
     items = items | {"audiences": items["audiences"][:, 1:]} if items["audiences"].shape[1] > 1 else _public(items)
-    rules, tried = audience.eligibility.for_items(items), count + SPARE_GROUPS
+    rules, tried = batch.eligibility.for_items(items), count + SPARE_GROUPS
 
     older = [
         each.arrays | {"weight": each["weight"] * np.float32(2 ** (-days_since / HALF_LIFE_DAYS))}
@@ -94,12 +94,12 @@ def _choose(count: int, days_since: float, shared: Shared, partition: Partition)
     ]
     activity = stacked([partition["activity"], *older])
     strongest = _strongest(tried, select_rows(activity, find(keys, activity["key"]) >= 0))
-    own = audience.with_table("own", strongest | {"place": np.arange(len(strongest["user"]))}, "place").rows["own"]
-    busy = _busiest(audience, tried, items, group)
+    own = batch.with_table("own", strongest | {"place": np.arange(len(strongest["user"]))}, "place").rows["own"]
+    busy = _busiest(batch, tried, items, group)
     row, wanted = np.append(own.rows, busy["row"]), np.append(find(keys, own.columns["key"]), busy["group"])
-    chosen = np.full((len(audience), count), -1, np.int32)
+    chosen = np.full((len(batch), count), -1, np.int32)
     _first_available(
-        chosen, rules, row_starts(row, len(audience)), wanted[np.argsort(row, kind="stable")],
+        chosen, rules, row_starts(row, len(batch)), wanted[np.argsort(row, kind="stable")],
         np.append(firsts, len(group)), items["item"], items["creator"],
     )  # fmt: skip
     # A ranking is made for each column.
@@ -111,7 +111,7 @@ def _public(items: Arrays) -> Arrays:
     return {name: column for name, column in items.items() if name != "audiences"}
 
 
-def _busiest(audience: Audience, count: int, items: Arrays, group: Array) -> Arrays:
+def _busiest(batch: UserBatch, count: int, items: Arrays, group: Array) -> Arrays:
     """Each `row`'s groups in order, by the fallback scores of the items that share their audiences too."""
     combined = group + (items["audiences"].sum(axis=1) << 1) * len(group) if "audiences" in items else group
     entry = distinct_sorted(combined)[1]
@@ -121,11 +121,9 @@ def _busiest(audience: Audience, count: int, items: Arrays, group: Array) -> Arr
         "item": np.arange(len(firsts), dtype=np.int32),
         "creator": group[firsts].astype(np.int32),
     }
-    lists = impersonal_lists(
-        len(audience), min(count, int(group.max(initial=0)) + 1), 1, audience.rows.get("memberships")
-    )
+    lists = impersonal_lists(len(batch), min(count, int(group.max(initial=0)) + 1), 1, batch.rows.get("memberships"))
     scores = np.bincount(entry, items["fallback"], len(firsts)).astype(np.float32)
-    offer_ranking(lists, np.arange(len(audience)), entries, scores, False)
+    offer_ranking(lists, np.arange(len(batch)), entries, scores, False)
     listed = finished_lists(lists)
     return {"row": listed["row"], "group": group[firsts[listed["item"]]]}
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, message, of_kind, select_rows
 from sparkugc.engine.sparse import find
-from sparkugc.retrieval.tiles import norms
+from sparkugc.engine.vectors import norms
 
 WANTED_RECALL, HEAD_RECALL = 0.97, 0.99
 DEVIATIONS = (2, 3, 4.5, 7)

@@ -12,7 +12,7 @@ from sparkugc.engine.blocks import Arrays, select_rows, stacked
 from sparkugc.engine.engine import Blocks
 from sparkugc.retrieval.control import CONTROL, control_fractions, control_groups
 from sparkugc.retrieval.copies import copy_groups, with_served_lists
-from sparkugc.retrieval.scan import AUDIENCE_KINDS, Audience, Catalogue, Order, Scorer, ids_of, rank_groups
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, Catalogue, ListOptions, Scorer, UserBatch, ids_of, rank_groups
 
 
 @dataclass(frozen=True)
@@ -23,8 +23,8 @@ class Ranking:
     sources: Sequence[str]
     load_catalogue: Callable[[], Catalogue]
 
-    def batches(self, top_n: int, audience: Audience, partition: Partition) -> Iterator[Audience]:
-        return self.scorer.with_model(audience, partition).batches(self.scorer.places_for(top_n))
+    def batches(self, top_n: int, batch: UserBatch, partition: Partition) -> Iterator[UserBatch]:
+        return self.scorer.with_model(batch, partition).batches(self.scorer.places_for(top_n))
 
 
 @dataclass(frozen=True)
@@ -41,41 +41,41 @@ class Ranker:
         return log.only(*AUDIENCE_KINDS) + self.user_blocks
 
 
-def list_rows(ranking: Ranking, order: Order, partition: Partition) -> Iterator[Arrays]:
+def list_rows(ranking: Ranking, options: ListOptions, partition: Partition) -> Iterator[Arrays]:
     """user_id, rank, item_id, creator_id, score, source, and where there is one, because_item_id or feed_group."""
     catalogue, everyone, names = (
         ranking.load_catalogue(),
-        Audience.of(partition),
+        UserBatch.of(partition),
         ["fallback", *ranking.sources, CONTROL],
     )
-    if order.active_days:
-        everyone = with_served_lists(everyone, partition, order.active_days, catalogue, names)
+    if options.active_days:
+        everyone = with_served_lists(everyone, partition, options.active_days, catalogue, names)
     sources = pa.array(names)
     groups = everyone.users["groups"].shape[1] if "groups" in everyone.users else 0
     ids = ["item_id", "creator_id", "feed_group"] if groups else ["item_id", "creator_id"]
-    for audience in ranking.batches(order.top_n * max(groups, 1), everyone, partition):
-        listed = _listed(ranking, order, audience, catalogue)
+    for batch in ranking.batches(options.top_n * max(groups, 1), everyone, partition):
+        listed = _listed(ranking, options, batch, catalogue)
         rows = listed | {
-            "user_id": audience.users["user_id"].take(listed["row"]),
+            "user_id": batch.users["user_id"].take(listed["row"]),
             "source": sources.take(listed["source"]),
         }
-        if order.explain:
+        if options.explain:
             rows["because_item_id"] = ids_of(listed["because_item"], catalogue, ["item_id"])["item_id"]
         yield rows | ids_of(listed["item"], catalogue, ids)
 
 
-def _listed(ranking: Ranking, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
-    nobody, pieces = np.zeros(len(audience), bool), list[Arrays]()
-    is_control = control_fractions(audience.users["user_id"]) < order.control if order.control else nobody
-    is_copied = (audience.rows["served"].lengths > 0) & ~is_control if "served" in audience.rows else nobody
+def _listed(ranking: Ranking, options: ListOptions, batch: UserBatch, catalogue: Catalogue) -> Arrays:
+    nobody, pieces = np.zeros(len(batch), bool), list[Arrays]()
+    is_control = control_fractions(batch.users["user_id"]) < options.control if options.control else nobody
+    is_copied = (batch.rows["served"].lengths > 0) & ~is_control if "served" in batch.rows else nobody
     for chosen, make in (
         (~is_copied & ~is_control, partial(rank_groups, ranking.scorer)),
         (is_copied, copy_groups),
         (is_control, partial(control_groups, 1 + len(ranking.sources))),
     ):
         if chosen.all():
-            pieces += make(order, audience, catalogue)
+            pieces += make(options, batch, catalogue)
         elif len(rows := np.flatnonzero(chosen)):
-            pieces += [each | {"row": rows[each["row"]]} for each in make(order, audience.take(rows), catalogue)]
+            pieces += [each | {"row": rows[each["row"]]} for each in make(options, batch.take(rows), catalogue)]
     listed = stacked(pieces)
     return select_rows(listed, np.argsort(listed["row"], kind="stable")) if len(pieces) > 1 else listed

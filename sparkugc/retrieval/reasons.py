@@ -7,15 +7,15 @@ import numpy as np
 from sparkugc.engine.blocks import NO_CREATOR, Array
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.sparse import find_unsorted
-from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, ItemBlock
-from sparkugc.retrieval.tiles import dot, unit_length
+from sparkugc.engine.vectors import dot, unit_length
+from sparkugc.retrieval.scan import NO_REASON, Catalogue, ItemBlock, UserBatch
 
 # More than any two cosines differ by.
 SAME_CREATOR_BONUS = 3
 
 
 def most_alike(
-    vectors_of: Callable[[ItemBlock], Array], audience: Audience, starts: Array, items: Array,
+    vectors_of: Callable[[ItemBlock], Array], batch: UserBatch, starts: Array, items: Array,
     by_creator: Array, catalogue: Catalogue,
 ) -> Array:  # fmt: skip
     """By cosine. Where `by_creator` is set, an item of the same creator comes first.
@@ -35,8 +35,8 @@ def most_alike(
     favoured = np.where(by_creator & (creators[slots] != NO_CREATOR), creators[slots], NO_CREATOR - 1)
     for block in catalogue:
         _compare(
-            reasons, best, starts, slots, vectors, favoured, audience.history.starts,
-            find_unsorted(block.items["item"], audience.history.columns["item"]),
+            reasons, best, starts, slots, vectors, favoured, batch.history.starts,
+            find_unsorted(block.items["item"], batch.history.columns["item"]),
             block.items["item"], unit_length(vectors_of(block)), block.items["creator"],
         )  # fmt: skip
     return reasons

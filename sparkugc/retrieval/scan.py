@@ -29,7 +29,7 @@ type DenseScores = Callable[[Array, Array | slice], Array]
 
 
 @dataclass(frozen=True)
-class Audience:
+class UserBatch:
     """Users in the order of their ids, with the model's columns for each."""
 
     users: Arrays
@@ -38,7 +38,7 @@ class Audience:
     rows: Mapping[str, Ragged]
 
     @classmethod
-    def of(cls, partition: Partition) -> "Audience":
+    def of(cls, partition: Partition) -> "UserBatch":
         """The targets, or without that block all of the partition's users, under no rules."""
         first, size = partition.first("user"), partition.size("user")
         users = {"user": partition.indices("user"), "smoothing": np.full(size, np.nan)}
@@ -77,36 +77,36 @@ class Audience:
     def eligibility(self) -> Eligibility:
         return Eligibility.of(self.users["user"], self.history, self.rows["blocked"], self.rows.get("memberships"))
 
-    def by_group(self) -> Iterator["Audience"]:
+    def by_group(self) -> Iterator["UserBatch"]:
         """For a feed with groups, these users as members of their first group, then of their second, and so on."""
         if "groups" not in self.users:
             return iter([self])
         return (self.in_groups(groups[:, None]) for groups in self.users["groups"].T)
 
-    def in_groups(self, groups: Array) -> "Audience":
+    def in_groups(self, groups: Array) -> "UserBatch":
         """Each user is also a member of those in their row."""
         held = self.rows.get("memberships") or as_memberships(groups[:, :0])
         added = as_memberships(groups)
         keys, rows = np.append(held.columns["audience"], added.columns["audience"]), np.append(held.rows, added.rows)
         return self.with_rows(memberships=Ragged.of_distinct(rows, len(self), "audience", keys))
 
-    def with_users(self, **columns: Array) -> "Audience":
+    def with_users(self, **columns: Array) -> "UserBatch":
         return replace(self, users=self.users | columns)
 
-    def with_rows(self, **rows: Ragged) -> "Audience":
+    def with_rows(self, **rows: Ragged) -> "UserBatch":
         return replace(self, rows={**self.rows, **rows})
 
-    def with_table(self, name: str, table: Arrays, by: str) -> "Audience":
+    def with_table(self, name: str, table: Arrays, by: str) -> "UserBatch":
         """From a table with any number of rows for each `user`."""
         table = dict(table)
         order = np.argsort(self.users["user"], kind="stable")
         row = np.append(order, -1)[find(self.users["user"][order], table.pop("user"))]
         return self.with_rows(**{name: Ragged.sorted_from(row[row >= 0], len(self), select_rows(table, row >= 0), by)})
 
-    def take(self, rows: Array) -> "Audience":
-        return Audience(select_rows(self.users, rows), {name: each.take(rows) for name, each in self.rows.items()})
+    def take(self, rows: Array) -> "UserBatch":
+        return UserBatch(select_rows(self.users, rows), {name: each.take(rows) for name, each in self.rows.items()})
 
-    def batches(self, places_each: int) -> Iterator["Audience"]:
+    def batches(self, places_each: int) -> Iterator["UserBatch"]:
         count = -(-len(self) // max(min(USERS_PER_BATCH, PLACES_PER_BATCH // places_each), 1))
         return (
             iter([self]) if count == 1 else map(self.take, np.array_split(np.arange(len(self)), count) if count else ())
@@ -137,28 +137,28 @@ class Scorer(ABC):
         """How many items it holds for each user, where a finished row counts for four."""
         return 4 * top_n
 
-    def with_model(self, audience: Audience, partition: Partition) -> Audience:
+    def with_model(self, batch: UserBatch, partition: Partition) -> UserBatch:
         """Add what the model has of each user."""
-        return audience
+        return batch
 
-    def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple["Scorer", Audience]:
+    def prepared(self, lists: Lists, batch: UserBatch, catalogue: Catalogue) -> tuple["Scorer", UserBatch]:
         """The scorer and the audience with which to fill these lists."""
-        learned = audience.history.total(audience.history.columns["events"])
-        return self, audience.with_users(scored=audience.users["scored"] & (learned > 0))
+        learned = batch.history.total(batch.history.columns["events"])
+        return self, batch.with_users(scored=batch.users["scored"] & (learned > 0))
 
     @abstractmethod
-    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-        """Offer the block's items to the users in `audience.personal`."""
+    def offer(self, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
+        """Offer the block's items to the users in `batch.personal`."""
 
     @abstractmethod
-    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
+    def dense(self, batch: UserBatch, block: ItemBlock) -> DenseScores:
         """Any score of the block, for exact AUC. A score does not depend on which others are asked for."""
 
     def sources(self, starts: Array, items: Array) -> Array:
         """For each listed item, the place of its source among the ranker's, from 1."""
         return np.ones(len(items), np.int32)
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
+    def reasons(self, batch: UserBatch, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         """The history item behind each listed one. The history holds only items that may be named."""
         return np.full(len(listed["item"]), NO_REASON, np.int32)
 
@@ -169,15 +169,15 @@ class ColumnScorer(Scorer):
 
     column: str
 
-    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-        offer_ranking(lists, audience.personal, block.items, block.items[self.column].astype(np.float32), False)
+    def offer(self, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
+        offer_ranking(lists, batch.personal, block.items, block.items[self.column].astype(np.float32), False)
 
-    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
+    def dense(self, batch: UserBatch, block: ItemBlock) -> DenseScores:
         return lambda rows, columns: np.tile(block.items[self.column][columns].astype(np.float32), (len(rows), 1))
 
 
 @dataclass(frozen=True)
-class Order:
+class ListOptions:
     """What the lists are to be like."""
 
     top_n: int
@@ -187,44 +187,44 @@ class Order:
     control: float = 0  # the share of the users who get the trending list
 
     @classmethod
-    def of(cls, chosen: "Recommend", control: float = 0) -> "Order":
+    def of(cls, chosen: "Recommend", control: float = 0) -> "ListOptions":
         return cls(chosen.top_n, chosen.max_per_creator or 0, chosen.explain, control=control)
 
 
-def rank_users(scorer: Scorer, order: Order, audience: Audience, catalogue: Catalogue) -> Arrays:
+def rank_users(scorer: Scorer, options: ListOptions, batch: UserBatch, catalogue: Catalogue) -> Arrays:
     """Rows of row (in the audience), rank, item, score, source (0: the fallback), and if asked for, because_item."""
-    return next(rank_groups(scorer, order, audience, catalogue))
+    return next(rank_groups(scorer, options, batch, catalogue))
 
 
-def rank_groups(scorer: Scorer, order: Order, everyone: Audience, catalogue: Catalogue) -> Iterator[Arrays]:
+def rank_groups(scorer: Scorer, options: ListOptions, everyone: UserBatch, catalogue: Catalogue) -> Iterator[Arrays]:
     """The same for each of `by_group`. The scorer may keep what it has worked out of the users."""
     for members in everyone.by_group():
-        lists = new_lists(members, order)
-        scorer, audience = scorer.prepared(lists, members, catalogue)
+        lists = new_lists(members, options)
+        scorer, batch = scorer.prepared(lists, members, catalogue)
         for block in catalogue:
-            fill_lists(scorer, lists, audience, block)
+            fill_lists(scorer, lists, batch, block)
         listed = finished_lists(lists)
-        starts = row_starts(listed["row"], len(audience))
+        starts = row_starts(listed["row"], len(batch))
         listed["source"] *= scorer.sources(starts, listed["item"])
-        if order.explain:
-            reasons = scorer.reasons(citable(audience, catalogue), starts, listed, catalogue)
+        if options.explain:
+            reasons = scorer.reasons(citable(batch, catalogue), starts, listed, catalogue)
             listed["because_item"] = np.where(listed["source"] > 0, reasons, NO_REASON)
         yield listed
 
 
-def new_lists(audience: Audience, order: Order) -> Lists:
-    return empty_lists(audience.eligibility, order.top_n, order.cap)
+def new_lists(batch: UserBatch, options: ListOptions) -> Lists:
+    return empty_lists(batch.eligibility, options.top_n, options.cap)
 
 
-def fill_lists(scorer: Scorer, lists: Lists, audience: Audience, block: ItemBlock) -> None:
-    block, personal = block.only(block.items["shown"]), audience.personal
+def fill_lists(scorer: Scorer, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
+    block, personal = block.only(block.items["shown"]), batch.personal
     lists = for_items(lists, block.items)
     items, scored = block.items, block.only(block.items["scored"])
     if len(personal) and len(scored.items["item"]):
-        scorer.offer(lists, audience, scored)
+        scorer.offer(lists, batch, scored)
     # Each user meets each item once, from the model or from the fallback, so none repeats.
     unscored = select_rows(items, ~items["scored"])
-    for rows, rest in ((personal, unscored), (np.flatnonzero(~audience.users["scored"]), items)):
+    for rows, rest in ((personal, unscored), (np.flatnonzero(~batch.users["scored"]), items)):
         if len(rows):
             offer_ranking(lists, rows, rest, rest["fallback"], True)
 
@@ -242,13 +242,13 @@ def ids_of(items: Array, catalogue: Catalogue, names: Sequence[str]) -> Arrays:
     return {name: take(pa.concat_arrays([piece[name] for piece in pieces]), place) for name in names}
 
 
-def citable(audience: Audience, catalogue: Catalogue) -> Audience:
+def citable(batch: UserBatch, catalogue: Catalogue) -> UserBatch:
     """With only those consumed items and works that a reason may name."""
-    history, works = audience.history, audience.rows["works"]
+    history, works = batch.history, batch.rows["works"]
     rows, items = np.append(history.rows, works.rows), np.append(history.columns["item"], works.columns["item"])
     # Unlike a listed item, a reason is one that the user has consumed or created.
-    nobody, allowed = np.full(len(audience), NO_OWNER, np.int32), np.zeros(len(items), bool)
-    rules = Eligibility.of(nobody, None, audience.rows["blocked"], audience.rows.get("memberships"))
+    nobody, allowed = np.full(len(batch), NO_OWNER, np.int32), np.zeros(len(items), bool)
+    rules = Eligibility.of(nobody, None, batch.rows["blocked"], batch.rows.get("memberships"))
     for block in catalogue:
         place = find(block.items["item"], items)
         here = np.flatnonzero(np.append(block.items["allowed"], False)[place])
@@ -256,4 +256,4 @@ def citable(audience: Audience, catalogue: Catalogue) -> Audience:
         allowed[here] = are_eligible(rules.for_items(block.items), rows[here], items[here], creators)
     consumed, made = np.split(allowed, [history.starts[-1]])
     history = history.where(consumed & (history.columns["events"] > 0))
-    return audience.with_rows(history=history, works=works.where(made))
+    return batch.with_rows(history=history, works=works.where(made))

@@ -8,23 +8,23 @@ from sparkugc.engine.heaps import EMPTY
 from sparkugc.engine.sparse import Ragged, find
 from sparkugc.retrieval.eligibility import is_public
 from sparkugc.retrieval.lists import offer_ranking
-from sparkugc.retrieval.scan import Audience, Order, new_lists
+from sparkugc.retrieval.scan import ListOptions, UserBatch, new_lists
 
 USERS_AT_ONCE = 4096
 
 
-def count_short_lists(order: Order, items: Arrays, partition: Partition) -> int:
+def count_short_lists(options: ListOptions, items: Arrays, partition: Partition) -> int:
     """Of the partition's targets. The items hold some of every section, so a user who has none would gain nothing."""
     if "groups" in partition["targets"]:
         return len(partition["targets"]["user"])
     creators = items["creator"][is_public(items)]
-    if not len(rows := np.flatnonzero(_fewest_eligible(creators, order.cap, partition) < order.top_n)):
+    if not len(rows := np.flatnonzero(_fewest_eligible(creators, options.cap, partition) < options.top_n)):
         return 0
-    audience, count = Audience.of(partition), 0
-    if "memberships" in audience.rows and not len(creators):
-        rows = rows[audience.rows["memberships"].lengths[rows] > 0]
+    batch, count = UserBatch.of(partition), 0
+    if "memberships" in batch.rows and not len(creators):
+        rows = rows[batch.rows["memberships"].lengths[rows] > 0]
     for some in np.array_split(rows, len(rows) // USERS_AT_ONCE + 1):
-        lists = new_lists(audience.take(some), order)
+        lists = new_lists(batch.take(some), options)
         offer_ranking(lists, np.arange(len(some)), items, np.zeros(len(items["item"]), np.float32), False)
         count += int(np.count_nonzero(lists.heaps[:, 0] == EMPTY))
     return count

@@ -16,7 +16,7 @@ from sparkugc.retrieval.content import Documents, Vocabulary, likenesses, offer_
 from sparkugc.retrieval.eligibility import as_memberships
 from sparkugc.retrieval.factor_scan import FactorScorer
 from sparkugc.retrieval.lists import Lists, finished_lists, for_items, impersonal_lists, offer_each, offer_ranking
-from sparkugc.retrieval.scan import Audience, ItemBlock
+from sparkugc.retrieval.scan import ItemBlock, UserBatch
 
 # Every item's content is compared with that of this many, the most trending.
 MOST_COMPARED = 2**17
@@ -106,7 +106,7 @@ def _by_content(
             # Of the items that share a common term, the most trending are searched.
             priors = 1e-6 * np.argsort(np.argsort(pool["fallback"], kind="stable")) / len(pool["item"])
             offer_by_terms(by_terms, rows, queries.matrix(vocabulary), documents, items, priors)
-            askers = Audience({"user": rows, "vector": queries.vector, "scored": queries.vector.any(axis=1)}, {})
+            askers = UserBatch({"user": rows, "vector": queries.vector, "scored": queries.vector.any(axis=1)}, {})
             block = ItemBlock(items | {"vector": documents.vector, "bias": np.zeros(len(priors), np.float32)}, {})
             FactorScorer(documents.vector.shape[1]).offer(by_vector, askers, block)
             offer_ranking(trending, rows, items, pool["fallback"], False)

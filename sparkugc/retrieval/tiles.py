@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sparkugc.engine.blocks import Array
-from sparkugc.engine.compiled import compiled_unordered
+from sparkugc.engine.vectors import norms
 
 TILE_ITEMS = 128
 ITEMS_PER_CLUSTER, MOST_CLUSTERS, SAMPLED_PER_CLUSTER = 512, 256, 64
@@ -23,22 +23,6 @@ class Tiles(NamedTuple):
     sizes: Array  # of each tile
     clusters: Array  # of each tile
     centres: Array
-
-
-def norms(vectors: Array) -> Array:
-    return np.sqrt(np.einsum("...i,...i->...", vectors, vectors))
-
-
-def unit_length(vectors: Array) -> Array:
-    return vectors / np.maximum(norms(vectors), 1e-18)[:, None]
-
-
-@compiled_unordered
-def dot(queries: Array, row: int, keys: Array, item: int) -> float:
-    total = np.float32(0)
-    for place in range(keys.shape[1]):
-        total += queries[row, place] * keys[item, place]
-    return total  # type: ignore[return-value]
 
 
 def arrange(keys: Array, biases: Array, usual_query_norm: float) -> Tiles:

@@ -28,6 +28,7 @@ from sparkugc.data.reading.content_columns import content_columns
 from sparkugc.data.reading.faults import MALFORMED, explained
 from sparkugc.data.reading.item_rules import audience_column, feed_columns, names_in
 from sparkugc.data.reading.listing import Files
+from sparkugc.data.reading.parquet_files import files_since
 from sparkugc.data.reading.rule_sources import BANS, EXCLUSIONS, RULE_COLUMNS, read_preferences, read_rules
 from sparkugc.data.reading.sources import files_of, open_source
 from sparkugc.engine.session import sql_settings
@@ -138,7 +139,7 @@ def read_inputs(
     stamps = {name: files.stamps for name, files in listed.items() if files}
     shown = None
     if "impressions" in frames:
-        shown = partial(_impressions, settings.input.impressions or Impressions(), frames["impressions"])
+        shown = partial(_impressions, settings, listed.get("impressions"), frames["impressions"])
     have_times = events_have_times, items_have_times
     return Inputs(events, items, preferences, rules, *have_times, is_untyped, stamps, carried, shown)
 
@@ -235,7 +236,11 @@ def _origin(frame: DataFrame) -> list[Column]:
     ]
 
 
-def _impressions(names: Impressions, frames: list[DataFrame], since: int) -> DataFrame:
+def _impressions(settings: Settings, files: Files | None, frames: list[DataFrame], since: int) -> DataFrame:
+    names = settings.input.impressions or Impressions()
+    if files and names.format in (None, "parquet"):
+        recent = files_since(files, str(names.time or "timestamp"), since)
+        frames = frames if recent == files else _open(files.spark, settings, "impressions", recent)
     read = partial(_events, Interactions(**names.model_dump()), since=since, setting="input.impressions")
     return _joined(frames, read)[0]
 

@@ -8,6 +8,7 @@ from typing import Any
 from pyspark.sql import Column, DataFrame
 from pyspark.sql import functions as F
 
+from sparkugc.data.log import MICROS_A_DAY
 from sparkugc.data.reading.columns import FILE, backticked, plain_name, quoted
 from sparkugc.data.reading.listing import REQUESTS_AT_ONCE, Files
 from sparkugc.engine.jvm import ParquetFooters
@@ -38,6 +39,22 @@ def read_parquet(files: Files, options: Mapping[str, Any], columns: list[str]) -
         names = {name for frame in frames for name in frame.columns if plain_name(name) in wanted}
         frames = [frame.withColumns(dict.fromkeys(names - set(frame.columns), F.lit(None))) for frame in frames]
     return frames or [frame]
+
+
+def files_since(files: Files, column: str, since: int) -> Files:
+    """Without the Parquet files whose times are all older, but with one at least, for its columns.
+
+    Spark itself would skip none whose times have no zone, which is how pandas and pyarrow write them.
+    """
+    footers = ParquetFooters(files.spark)
+
+    def is_old(path: str) -> bool:
+        # A day covers any time zone.
+        return path.endswith(".parquet") and footers.ends_before(path, column, since - MICROS_A_DAY)
+
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as pool:
+        old = dict(zip(files.paths, pool.map(is_old, files.paths), strict=True))
+    return files.only([path for path in files.paths if not old[path]] or files.paths[-1:])
 
 
 def _converted(column: Column, inner: Sequence[str], convert: Callable[[Column], Column]) -> Column:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import reduce
+from typing import NamedTuple
 
 from pyspark.sql import DataFrame
 from pyspark.sql import functions as F
@@ -12,17 +13,33 @@ from sparkugc.data.reading.faults import MALFORMED, explained, refusing
 from sparkugc.data.reading.item_rules import key_of
 from sparkugc.errors import InputError
 
-RULE_COLUMNS = {
-    "blocked_items": ["item_id"],
-    "blocked_creators": ["user_id", "creator_id"],
-    "excluded_users": ["user_id"],
-    "erased_users": ["user_id"],
-    "target_users": ["user_id"],
-    "memberships": ["user_id", "audience"],
+
+class Rule(NamedTuple):
+    columns: list[str]
+    # Whether it can forbid what a list holds, so that rollbacks and takedowns obey it too.
+    is_ban: bool = True
+    # The rule whose rows these are too, column by column. Nothing else then needs to know of this one.
+    adds_to: str | None = None
+
+
+# By their settings under [input].
+RULES = {
+    "blocked_items": Rule(["item_id"]),
+    "blocked_creators": Rule(["user_id", "creator_id"]),
+    "excluded_users": Rule(["user_id"]),
+    "erased_users": Rule(["user_id"], adds_to="excluded_users"),
+    "target_users": Rule(["user_id"], is_ban=False),
+    "memberships": Rule(["user_id", "audience"]),
 }
-# The sources that leave users out, and all that can forbid what a list holds.
-EXCLUSIONS = ("excluded_users", "erased_users")
-BANS = ("items", "blocked_items", "blocked_creators", "memberships", *EXCLUSIONS)
+RULE_COLUMNS = {name: rule.columns for name, rule in RULES.items()}
+BANS = ("items", *(name for name, rule in RULES.items() if rule.is_ban))
+
+
+def sources_of(rule: str) -> list[str]:
+    return [name for name, each in RULES.items() if rule in (name, each.adds_to)]
+
+
+EXCLUSIONS = sources_of("excluded_users")
 
 
 def read_rules(frames: Mapping[str, list[DataFrame]], user: DataType, item: DataType) -> dict[str, DataFrame]:

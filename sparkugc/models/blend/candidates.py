@@ -10,6 +10,7 @@ from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays
 from sparkugc.engine.compiled import compiled
 from sparkugc.engine.heaps import EMPTY, LAST_INDEX
 from sparkugc.engine.sparse import Ragged, find, row_starts
+from sparkugc.engine.vectors import unit_length
 from sparkugc.models.blend.audience_shares import Shares
 from sparkugc.models.blend.interests import Interests
 from sparkugc.models.blend.signals import CONTENT_SOURCES, ITEM_SIGNALS, SOURCES
@@ -26,19 +27,25 @@ from sparkugc.retrieval.lists import (
     offer_ranking,
     score_key,
 )
-from sparkugc.retrieval.scan import Audience, ItemBlock
-from sparkugc.retrieval.tiles import unit_length
+from sparkugc.retrieval.scan import ItemBlock, UserBatch
 
-# How many items each source proposes: with times, and without.
+
+class Source(NamedTuple):
+    # How many items it proposes.
+    with_times: int
+    without_times: int
+    published_as: str
+
+
 PROPOSED = {
-    "abcprec": (60, 100),
-    "naive_bayes": (20, 40),
-    "creator": (30, 30),
-    "trending": (120, 10),
-    "trending_alike": (160, 0),
-    "embedding": (0, 50),
-    "terms": (20, 50),
-    "content_vector": (30, 50),
+    "abcprec": Source(60, 100, "abcprec"),
+    "naive_bayes": Source(20, 40, "naive_bayes"),
+    "creator": Source(30, 30, "creator"),
+    "trending": Source(120, 10, "trending"),
+    "trending_alike": Source(160, 0, "trending"),
+    "embedding": Source(0, 50, "abcprec"),
+    "terms": Source(20, 50, "content"),
+    "content_vector": Source(30, 50, "content"),
 }
 PROPOSED_BY_SHARE = 30
 # A feed of up to this length gets these shares of those numbers, and a longer one more in proportion. One of its groups
@@ -51,6 +58,8 @@ CONTENT_WEIGHT = (10, 50)
 # Content with times, and embeddings without, are searched among this many of the most trending items. Hardly any
 # other would get in.
 SEARCHED_BY_VECTOR = 2**14
+# With times, the first places of a list go to items that are alive.
+SEARCHED_FOR_A_SHORT_FEED = 2**13
 NOT_PROPOSED = 255
 
 
@@ -84,46 +93,55 @@ class Sources:
     def names(self) -> tuple[str, ...]:
         return SOURCES + CONTENT_SOURCES * self.has_content
 
+    @property
+    def published_names(self) -> list[str]:
+        """The last is that of the audiences' shares."""
+        names = [*(PROPOSED[name].published_as for name in self.names), "trending"]
+        return ["popularity" if name == "trending" and not self.has_times else name for name in names]
+
     def sizes(self, top_n: int = 0, share: float = 1) -> list[int]:
         """One source that scores every item proposes enough to fill a list by itself."""
-        sizes = {name: ceil(share * counts[not self.has_times]) for name, counts in PROPOSED.items()}
+        usual = {name: each.with_times if self.has_times else each.without_times for name, each in PROPOSED.items()}
+        sizes = {name: ceil(share * count) for name, count in usual.items()}
         filling = "trending" if self.has_times else "abcprec"
         sizes[filling] = max(sizes[filling], top_n)
         return [sizes[name] for name in self.names]
 
     def propose(
-        self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock,
+        self, lists: Lists, batch: UserBatch, follows: Ties, block: ItemBlock,
         interests: Interests | None, shares: Shares | None, of_all_groups: dict[str, Arrays],
     ) -> Candidates:  # fmt: skip
         """From the block's items, under the rules of the lists. What the `shares` propose is the last source."""
-        rows, items = audience.personal, block.items
-        top_n, share = lists.heaps.shape[1], SHARE_IN_A_GROUP if "groups" in audience.users else SHARE_IN_A_FEED
+        rows, items = batch.personal, block.items
+        top_n, share = lists.heaps.shape[1], SHARE_IN_A_GROUP if "groups" in batch.users else SHARE_IN_A_FEED
         sizes = self.sizes(top_n, min(share * max(top_n / SHORT_FEED, 1), 1) if self.is_for_feed else 1)
         heaps = dict(zip(self.names, (of_length(lists, size) for size in sizes), strict=True))
         if shares:
             heaps["audience"], sizes = of_length(lists, PROPOSED_BY_SHARE), [*sizes, PROPOSED_BY_SHARE]
             shares.offer(heaps["audience"], rows, items)
         if len(items["item"]) and len(rows):
-            self.factors.offer(heaps["abcprec"], audience, block)
+            rows_searched = np.arange(len(items["item"]))
+            if self.has_times and self.is_for_feed and top_n <= SHORT_FEED and "groups" not in batch.users:
+                rows_searched = _most_trending(items, rows_searched, SEARCHED_FOR_A_SHORT_FEED)
+            searched = _searched(items, rows_searched, items["vector"][rows_searched], items["bias"][rows_searched])
+            self.factors.offer(heaps["abcprec"], batch, searched)
             if of_all_groups:
                 for name, found in of_all_groups.items():
                     offer_each(heaps[name], found["row"], found["item"], found["creator"], found["score"])
             else:
-                self._offer_by_history(heaps, audience, follows, block)
+                self._offer_by_history(heaps, batch, follows, block)
             offer_ranking(heaps["trending"], rows, items, items["log_trend"], False)
             if self.has_times:
-                alike = ItemBlock(
-                    items | {"vector": unit_length(items["embedding"]), "bias": items["log_trend"]},
-                    {},
-                )
-                queries = LIKENESS_WEIGHT * unit_length(audience.users["embedding"])
-                self.factors.offer(heaps["trending_alike"], audience.with_users(vector=queries), alike)
+                directions = unit_length(items["embedding"][rows_searched])
+                alike = _searched(items, rows_searched, directions, items["log_trend"][rows_searched])
+                queries = LIKENESS_WEIGHT * unit_length(batch.users["embedding"])
+                self.factors.offer(heaps["trending_alike"], batch.with_users(vector=queries), alike)
             else:
                 popular = _most_trending(items, np.arange(len(items["item"])))
                 alike = _searched(items, popular, items["embedding"][popular], np.zeros(len(popular), np.float32))
-                self.factors.offer(heaps["embedding"], audience.with_users(vector=audience.users["embedding"]), alike)
+                self.factors.offer(heaps["embedding"], batch.with_users(vector=batch.users["embedding"]), alike)
             if interests:
-                self._offer_by_content(heaps, audience, items, interests)
+                self._offer_by_content(heaps, batch, items, interests)
 
         keys = [np.sort(heap.heaps, axis=1)[:, ::-1] for heap in heaps.values()]
         best, counted = (
@@ -139,41 +157,39 @@ class Sources:
         )
         return Candidates(*merged, best[:, 0])
 
-    def by_history(self, lists: Lists, audience: Audience, follows: Ties, block: ItemBlock) -> dict[str, Arrays]:
+    def by_history(self, lists: Lists, batch: UserBatch, follows: Ties, block: ItemBlock) -> dict[str, Arrays]:
         """The rows of the sources that walk each history, which cost as much for one group as for all of a user's."""
         sizes = dict(zip(self.names, self.sizes(), strict=True))
         heaps = {name: of_length(lists, sizes[name]) for name in ("naive_bayes", "creator")}
         if len(block.items["item"]):
-            self._offer_by_history(heaps, audience, follows, block)
+            self._offer_by_history(heaps, batch, follows, block)
         found = {name: finished_lists(each) for name, each in heaps.items()}
         creators = (block.items["creator"][find(block.items["item"], rows["item"])] for rows in found.values())
         return {name: rows | {"creator": next(creators)} for name, rows in found.items()}
 
-    def _offer_by_history(self, heaps: dict[str, Lists], audience: Audience, follows: Ties, block: ItemBlock) -> None:
-        self.naive_bayes.offer(heaps["naive_bayes"], audience, block.only(block.items["counted"]))
-        _offer_followed(heaps["creator"], audience.personal, follows, block)
+    def _offer_by_history(self, heaps: dict[str, Lists], batch: UserBatch, follows: Ties, block: ItemBlock) -> None:
+        self.naive_bayes.offer(heaps["naive_bayes"], batch, block.only(block.items["counted"]))
+        _offer_followed(heaps["creator"], batch.personal, follows, block)
 
-    def _offer_by_content(
-        self, heaps: dict[str, Lists], audience: Audience, items: Arrays, interests: Interests
-    ) -> None:
+    def _offer_by_content(self, heaps: dict[str, Lists], batch: UserBatch, items: Arrays, interests: Interests) -> None:
         weight, documents = CONTENT_WEIGHT[not self.has_times], interests.documents
         queries = weight * interests.term_queries
-        offer_by_terms(heaps["terms"], audience.personal, queries, documents, items, items["log_trend"])
+        offer_by_terms(heaps["terms"], batch.personal, queries, documents, items, items["log_trend"])
         rows, queries = np.flatnonzero(documents.vector.any(axis=1)[items["item"]]), weight * interests.vector_queries
         if self.has_times:
             rows = _most_trending(items, rows)
         if len(rows):
             block = _searched(items, rows, documents.vector[items["item"][rows]], items["log_trend"][rows])
-            askers = audience.with_users(vector=queries, scored=queries.any(axis=1))
+            askers = batch.with_users(vector=queries, scored=queries.any(axis=1))
             self.factors.offer(heaps["content_vector"], askers, block)
 
 
-def _most_trending(items: Arrays, rows: Array) -> Array:
-    return np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:SEARCHED_BY_VECTOR]])
+def _most_trending(items: Arrays, rows: Array, count: int = SEARCHED_BY_VECTOR) -> Array:
+    return np.sort(rows[np.argsort(-items["log_trend"][rows], kind="stable")[:count]])
 
 
 def _searched(items: Arrays, rows: Array, vector: Array, bias: Array) -> ItemBlock:
-    """These rows of the items, to be searched by other vectors than their own."""
+    """These rows of the items, to be searched by these vectors."""
     columns = {name: items[name][rows] for name in ("item", "creator", "audiences") if name in items}
     return ItemBlock(columns | {"vector": vector, "bias": bias}, {})
 

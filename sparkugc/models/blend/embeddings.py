@@ -14,14 +14,14 @@ from scipy.sparse import csr_array
 from sparkugc.data.log import IndexedLog
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.sparse import Ragged, find
+from sparkugc.engine.vectors import unit_length
 from sparkugc.models.blend.least_squares import improved
-from sparkugc.retrieval.tiles import unit_length
 
 # More sweeps of means would blur the communities. Least squares gains from more, most of all on a small log.
 MEAN_SWEEPS = 2
 FEWEST_SWEEPS, MOST_SWEEPS, EDGES_SWEPT = 4, 14, 6_000_000
-# Of conjugate gradients, for a user who starts from nothing.
-FOLDING_STEPS = 6
+# Of conjugate gradients: in a sweep, and for a user who starts from nothing.
+SWEEP_STEPS, FOLDING_STEPS = 2, 6
 NOISE, NOISE_ROWS = 0.01, 4099
 # What an item outside the pool counts for in its user's mean, where the user's own starting vector stands in for it.
 OUTSIDE_WEIGHT = 3
@@ -92,7 +92,9 @@ class LeastSquares(NamedTuple):
         return _half_sweep(blank, weights, self.items, self.confidence, FOLDING_STEPS)
 
 
-def _half_sweep(vectors: Array, weights: csr_array, others: Array, confidence: float, steps: int = 2) -> Array:
+def _half_sweep(
+    vectors: Array, weights: csr_array, others: Array, confidence: float, steps: int = SWEEP_STEPS
+) -> Array:
     edges = weights.indptr.astype(np.int64), weights.indices.astype(np.int32), 1 + np.float32(confidence) * weights.data
     return improved(
         vectors, *edges, others, (others.T @ others).astype(np.float64), L2_PER_CONFIDENCE * confidence, steps

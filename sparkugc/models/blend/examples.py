@@ -13,7 +13,7 @@ from sparkugc.models.blend.candidates import Sources
 from sparkugc.models.blend.proposals import Proposals, load_pool, may_be_proposed, with_user_model
 from sparkugc.models.blend.replay import Snapshot
 from sparkugc.models.blend.signals import authorship, signal_names
-from sparkugc.retrieval.scan import Audience, Order
+from sparkugc.retrieval.scan import ListOptions, UserBatch
 
 
 def draw_examples(
@@ -21,7 +21,7 @@ def draw_examples(
     partition: Partition,
 ) -> Iterator[Block]:  # fmt: skip
     """One list for each sampled user who consumed something on a snapshot's day."""
-    everyone = with_user_model(Audience.of(partition), partition, sources.factors.width)
+    everyone = with_user_model(UserBatch.of(partition), partition, sources.factors.width)
     fraction = hash_fraction("examples", seed, everyone.users["user"])
     everyone = everyone.with_users(fraction=fraction)
     for moment, snapshot in enumerate(snapshots):
@@ -30,10 +30,10 @@ def draw_examples(
             continue
         sampled, pool = everyone.take(rows), load_pool(shared_pool, moment)
         history, labels = sampled.history, sampled.history.where(_is_label(sampled, snapshot.now))
-        audience = sampled.with_rows(
+        batch = sampled.with_rows(
             history=history.where((history.columns["age"] > snapshot.now) | (history.columns["events"] == 0))
         )
-        proposals = Proposals.made(sources, Order(1), audience, pool, partition.log, snapshot.now)
+        proposals = Proposals.made(sources, ListOptions(1), batch, pool, partition.log, snapshot.now)
         signals = np.empty((len(proposals.candidates.places), len(signal_names(sources.has_content))), np.float16)
         for entries, described in proposals.signals():
             signals[entries] = described
@@ -43,13 +43,13 @@ def draw_examples(
         found = find(labels.rows.astype(np.int64) << 32 | labels.columns["item"], keys)
         candidates = candidates.with_columns(label=np.append(labels.columns["weight"], np.float32(0))[found])
         lists = {
-            "fraction": audience.users["fraction"],
-            "authorship": authorship(proposals.audience.users["signals"]),
+            "fraction": batch.users["fraction"],
+            "authorship": authorship(proposals.batch.users["signals"]),
             "has_candidates": candidates.lengths > 0,
             "relevant": labels.total(
                 np.append(eligible, False)[find(pool.items["item"], labels.columns["item"])]
             ).astype(np.int32),
-            "eligible": eligible.sum() - audience.history.lengths,
+            "eligible": eligible.sum() - batch.history.lengths,
         }
         # A list without a label among its candidates teaches nothing, and scores 0 under any reranker.
         candidates = candidates.where((candidates.total(candidates.columns["label"]) > 0)[candidates.rows])
@@ -58,7 +58,7 @@ def draw_examples(
         )
 
 
-def _is_label(audience: Audience, now: float) -> np.ndarray:
-    history = audience.history.columns
-    is_own = history["creator"] == audience.users["user"][audience.history.rows]
+def _is_label(batch: UserBatch, now: float) -> np.ndarray:
+    history = batch.history.columns
+    is_own = history["creator"] == batch.users["user"][batch.history.rows]
     return (history["events"] > 0) & (history["age"] <= now) & (history["age"] > now - 1) & ~is_own

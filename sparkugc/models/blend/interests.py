@@ -11,10 +11,10 @@ from sparkugc.data.tokens import FIELDS, field_of
 from sparkugc.engine.blocks import Array, Arrays
 from sparkugc.engine.compiled import compiled, compiled_unordered, prefetch_row
 from sparkugc.engine.sparse import Ragged, find, places_in_rows, row_starts
+from sparkugc.engine.vectors import norms, unit_length
 from sparkugc.models.blend.signals import MATCH_SIGNALS, USUAL_MATCH, authorship
 from sparkugc.retrieval.content import Documents, Vocabulary, likeness
 from sparkugc.retrieval.scan import ItemBlock
-from sparkugc.retrieval.tiles import norms, unit_length
 
 # A user's interests are the mean of their latest items. In their recent interests, each item counts this much less
 # than the one after it.

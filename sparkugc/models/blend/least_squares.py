@@ -9,12 +9,10 @@ import numpy as np
 from sparkugc.engine.blocks import Array
 from sparkugc.engine.compiled import compiled, compiled_unordered
 
-STEPS = 2
-
 
 def improved(
     vectors: Array, starts: Array, neighbours: Array, confidence: Array,
-    others: Array, gram: Array, l2: float, steps: int = STEPS,
+    others: Array, gram: Array, l2: float, steps: int,
 ) -> Array:  # fmt: skip
     """A few steps of conjugate gradients from `vectors`.
 

@@ -41,6 +41,7 @@ from sparkugc.models.blend.pool_content import outside_content
 from sparkugc.models.blend.replay import Snapshot, recent_days, with_random_last_day
 from sparkugc.models.blend.reranker import Reranker, untrained
 from sparkugc.models.blend.scorer import BlendCatalogue, BlendScorer
+from sparkugc.models.blend.signals import SIGNALS
 from sparkugc.models.factors.equations import Abcprec
 from sparkugc.models.factors.model import (
     FactorRecommender,
@@ -118,18 +119,7 @@ class BlendRecommender(Recommender):
             )
         catalogue = BlendCatalogue(log.engine.share(pool.only(*SHARED_KINDS)), others)
         scorer = BlendScorer(log.detached(), _sources(log, settings, fitted.figures, reranker.has_content), reranker)
-        last = "trending" if log.has_times else "popularity"
-        names = [
-            "abcprec",
-            "naive_bayes",
-            "creator",
-            last,
-            last,
-            "abcprec",
-            *["content"] * 2 * reranker.has_content,
-            last,
-        ]
-        ranking = Ranking(scorer, names, catalogue.load)
+        ranking = Ranking(scorer, scorer.proposers.published_names, catalogue.load)
         share = pool.figures["shown"] / max(log.shown_count, 1)
         approximations = {"pool_share": share} if pool.figures["shown"] < log.shown_count else {}
         return Ranker(ranking, (pool + fitted.blocks).only(*USER_KINDS), approximations, may_run_short)
@@ -160,6 +150,9 @@ class Fitting:
 
     def __call__(self, log: IndexedLog, features: Blocks, start: Blocks) -> Blocks:
         new_share = share_new_to(start, log, features)
+        # Without times a warm night keeps the reranker as it is, so it would never learn a signal that is newer.
+        if new_share is not None and not log.has_times and set(SIGNALS) - start.figures["network"]["signals"].keys():
+            new_share = None
         fitted = self._cold(log, features) if new_share is None else self._warm(log, features, start, new_share)
         if "blend_replaced" in fitted.figures["history"]["validation"]:
             # A lone component is nothing to go on from, so the next night is cold.

@@ -29,7 +29,7 @@ from sparkugc.models.naive_bayes.model import Estimates, priors
 from sparkugc.models.naive_bayes.scorer import neighbour_rows
 from sparkugc.models.warm_start import days_since
 from sparkugc.retrieval.catalogue import item_rows
-from sparkugc.retrieval.scan import AUDIENCE_KINDS, Order
+from sparkugc.retrieval.scan import AUDIENCE_KINDS, ListOptions
 
 # With times few items are alive. Without, even one with a few consumers may suit a user who knows its creator.
 POOL_ITEMS_WITH_TIMES, POOL_ITEMS_WITHOUT = 2**16, 2**18
@@ -82,9 +82,9 @@ def build_pool(plan: PoolPlan, log: IndexedLog, components: Blocks, features: Bl
 
     index = engine.share(rows.only("index"))
     edges, rules = log.only("pairs", "works"), Blocks() if plan.is_replay else log.only(*AUDIENCE_KINDS)
-    order = Order.of(plan.settings.recommend)
+    options = ListOptions.of(plan.settings.recommend)
     creators = log.run(
-        partial(describe_creators, plan.moments, order, index),
+        partial(describe_creators, plan.moments, options, index),
         edges,
         rules,
         rows.only("creator_vectors", "user_model"),

@@ -12,8 +12,8 @@ from sparkugc.data.tokens import first_distinct
 from sparkugc.engine.blocks import Array, Arrays, Block, joined, select_rows
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import distinct_sorted, find, places_in_rows
+from sparkugc.engine.vectors import unit_length
 from sparkugc.retrieval.content import Documents, Vocabulary
-from sparkugc.retrieval.tiles import unit_length
 
 # A user with fewer items in the pool than the first gets one more document, of up to this many items and tokens.
 ENOUGH_IN_POOL, OUTSIDE_ITEMS, OUTSIDE_TOKENS = 8, 4, 48

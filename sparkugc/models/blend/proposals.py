@@ -12,6 +12,7 @@ from sparkugc.engine.blocks import Array, Arrays, joined, of_kind
 from sparkugc.engine.compiled import FLOATS_IN_A_CACHE_LINE, compiled_leaf, compiled_unordered, prefetch_row
 from sparkugc.engine.engine import Shared
 from sparkugc.engine.sparse import find, look_up, place_in_row
+from sparkugc.engine.vectors import dot, norms
 from sparkugc.models.blend.audience_shares import Shares
 from sparkugc.models.blend.candidates import NOT_PROPOSED, Candidates, Sources, Ties, followed
 from sparkugc.models.blend.embeddings import Graph, LeastSquares, edges_before, user_means
@@ -27,13 +28,12 @@ from sparkugc.models.blend.signals import (
     SOURCES,
     USER_SIGNALS,
     CandidatePairs,
-    Histories,
+    UserHistories,
     signal_names,
     user_signals,
 )
 from sparkugc.retrieval.lists import Lists, for_items
-from sparkugc.retrieval.scan import Audience, ItemBlock, Order, new_lists
-from sparkugc.retrieval.tiles import dot, norms
+from sparkugc.retrieval.scan import ItemBlock, ListOptions, UserBatch, new_lists
 
 USERS_AT_ONCE = 16
 OUTSIDE_COLUMNS = ("outside_tokens", "outside_vector")
@@ -67,18 +67,18 @@ def load_pool(shared: Shared, moment: int = 0) -> ItemBlock:
     return ItemBlock(items, {"neighbours": neighbours | by_place} | whole)
 
 
-def with_user_model(audience: Audience, partition: Partition, width: int) -> Audience:
+def with_user_model(batch: UserBatch, partition: Partition, width: int) -> UserBatch:
     blank = {"vector": np.zeros(width, np.float32), "coverage": np.float32(0), "role_similarity": np.float32(0)}
     blank |= {f"older_{name}": value for name, value in NO_OLDER_HISTORY.items()}
-    found = look_up(partition.inbox, "user_model", "user", audience.users["user"], **blank)
-    found["has_outside"] = np.zeros(len(audience), bool)
+    found = look_up(partition.inbox, "user_model", "user", batch.users["user"], **blank)
+    found["has_outside"] = np.zeros(len(batch), bool)
     for outside in partition.received("outside_content"):
         blank = {name: np.zeros_like(outside[name], shape=outside[name].shape[1:]) for name in OUTSIDE_COLUMNS}
-        found |= look_up([outside], "outside_content", "user", audience.users["user"], **blank)
+        found |= look_up([outside], "outside_content", "user", batch.users["user"], **blank)
         found["has_outside"] = found.pop("known")
         found["outside_tokens"] = found["outside_tokens"].view(np.int32)
-    audience = audience.with_users(**found).with_table("older_ties", older_ties(partition), "creator")
-    return audience.with_table("fans", partition["fans"], "fan")
+    batch = batch.with_users(**found).with_table("older_ties", older_ties(partition), "creator")
+    return batch.with_table("fans", partition["fans"], "fan")
 
 
 class Nodes(NamedTuple):
@@ -101,68 +101,64 @@ class Nodes(NamedTuple):
 @dataclass(frozen=True)
 class Proposals:
     sources: Sources
-    audience: Audience  # with each user's embedding and signals
+    batch: UserBatch  # with each user's embedding and signals
     pool: Arrays
     candidates: Candidates
     follows: Ties
     interests: Interests | None
     shares: Shares | None
-    propose: Callable[[Audience], Candidates]  # for the same users with other memberships
+    propose: Callable[[UserBatch], Candidates]  # for the same users with other memberships
     paired: Callable[[Array, Array], CandidatePairs]  # from the candidates' starts and places
 
     @classmethod
     def made(
-        cls, sources: Sources, order: Order, audience: Audience, pool: ItemBlock, log: IndexedLog, now: float
+        cls, sources: Sources, options: ListOptions, batch: UserBatch, pool: ItemBlock, log: IndexedLog, now: float
     ) -> Self:
         """The histories end at `now`. Whoever has neither consumed nor created by then gets none."""
-        items, history = pool.items, audience.history
-        pairs, works = edges_before(
-            log, history.where(history.columns["events"] > 0), audience.rows["works"], items, now
-        )
-        graph, users = Graph.of(pairs, works, len(items["item"]), audience.users), audience.users
+        items, history = pool.items, batch.history
+        pairs, works = edges_before(log, history.where(history.columns["events"] > 0), batch.rows["works"], items, now)
+        graph, users = Graph.of(pairs, works, len(items["item"]), batch.users), batch.users
         if log.has_times:
             embedding = user_means(graph, users["user"], users["vector"], items["embedding"])
         else:
             embedding = LeastSquares(items["embedding"], float(pool.extra["least_squares"]["confidence"])).users(
                 graph.weights
             )
-        histories = Histories(users, pairs, works, pairs.where(pairs.columns["place"] >= 0), items, now)
+        histories = UserHistories(users, pairs, works, pairs.where(pairs.columns["place"] >= 0), items, now)
         signals = user_signals(histories, log.has_times)
         edges = pairs.lengths + works.lengths + users["older_pairs"] + users["older_works"]
-        audience = audience.with_users(embedding=embedding, signals=signals, scored=edges > 0)
+        batch = batch.with_users(embedding=embedding, signals=signals, scored=edges > 0)
 
         place = find(items["item"], history.columns["item"])
-        by_place = audience.with_rows(history=history.with_columns(item=place).where(place >= 0))
+        by_place = batch.with_rows(history=history.with_columns(item=place).where(place >= 0))
         columns = {"item": np.arange(len(items["item"]), dtype=np.int32)} | {
             name: items[name] for name in SOURCE_COLUMNS if name in items
         }
         eligible = ItemBlock(columns, {"neighbours": pool.extra["neighbours"]}).only(may_be_proposed(items))
-        follows = followed(pairs, audience.rows["older_ties"])
-        interests = Interests.of(pool, audience.users, pairs, works, log.has_times) if sources.has_content else None
+        follows = followed(pairs, batch.rows["older_ties"])
+        interests = Interests.of(pool, batch.users, pairs, works, log.has_times) if sources.has_content else None
 
         shares = None
         if log.has_audiences and "groups" not in users:
-            shares = Shares.of(items, audience.rows["memberships"], (pairs, works), now if log.has_times else None)
+            shares = Shares.of(items, batch.rows["memberships"], (pairs, works), now if log.has_times else None)
 
-        def lists_of(members: Audience) -> Lists:
-            return for_items(new_lists(members.with_rows(history=by_place.history), order), eligible.items)
+        def lists_of(members: UserBatch) -> Lists:
+            return for_items(new_lists(members.with_rows(history=by_place.history), options), eligible.items)
 
         of_all_groups = {}
         if "groups" in users:
-            of_all_groups = sources.by_history(
-                lists_of(audience.in_groups(users["groups"])), by_place, follows, eligible
-            )
+            of_all_groups = sources.by_history(lists_of(batch.in_groups(users["groups"])), by_place, follows, eligible)
 
-        def propose(members: Audience) -> Candidates:
+        def propose(members: UserBatch) -> Candidates:
             return sources.propose(lists_of(members), by_place, follows, eligible, interests, shares, of_all_groups)
 
         paired = partial(CandidatePairs, histories=histories, edges=graph.weights, pool=pool)
-        return cls(sources, audience, items, propose(audience), follows, interests, shares, propose, paired)
+        return cls(sources, batch, items, propose(batch), follows, interests, shares, propose, paired)
 
     def signals(self) -> Iterator[tuple[slice, Array]]:
         """One row of signals for each of a stretch of the candidates. Each result is overwritten by the next."""
-        starts, fans = self.candidates.starts, self.audience.rows["fans"]
-        users, items = Nodes.of(self.audience.users), Nodes.of(self.pool)
+        starts, fans = self.candidates.starts, self.batch.rows["fans"]
+        users, items = Nodes.of(self.batch.users), Nodes.of(self.pool)
         creators, marks = self.pool["creator"][self.candidates.places], np.full(TIE_MARKS, -1, np.int32)
         ties_back = Ties(fans.starts, fans.columns["fan"], fans.columns["items"])
         # Below its own length every source's ranks are alike, whatever top_n asks of it.
@@ -173,8 +169,8 @@ class Proposals:
         pairs = self.paired(starts, self.candidates.places)
         computed = [(SIGNALS.index(name), signal(pairs)) for name, signal in OF_CANDIDATE.items()]
         out = np.zeros((USERS_AT_ONCE * int(np.diff(starts).max(initial=0)), width), np.float32)
-        for first in range(0, len(self.audience), USERS_AT_ONCE):
-            last = min(first + USERS_AT_ONCE, len(self.audience))
+        for first in range(0, len(self.batch), USERS_AT_ONCE):
+            last = min(first + USERS_AT_ONCE, len(self.batch))
             _describe(out, first, last, self.candidates, users, items, creators, self.follows, ties_back, marks, ranks)
             if self.interests:
                 self.interests.describe(out, width - len(MATCH_SIGNALS), first, last, starts, self.candidates.places)

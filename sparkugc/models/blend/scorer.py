@@ -19,7 +19,7 @@ from sparkugc.models.blend.signals import SOURCES
 from sparkugc.retrieval.catalogue import SharedCatalogue
 from sparkugc.retrieval.lists import Lists, offer_each, offer_ranking
 from sparkugc.retrieval.reasons import most_alike
-from sparkugc.retrieval.scan import Audience, Catalogue, DenseScores, ItemBlock, Order, Scorer
+from sparkugc.retrieval.scan import Catalogue, DenseScores, ItemBlock, ListOptions, Scorer, UserBatch
 
 # For AUC, the items that no source proposed follow the others, in the order of the fallback.
 BELOW_CANDIDATES = -1000
@@ -53,26 +53,26 @@ class BlendScorer(Scorer):
     def places_for(self, top_n: int) -> int:
         return super().places_for(top_n) + sum(self.proposers.sizes(top_n))
 
-    def with_model(self, audience: Audience, partition: Partition) -> Audience:
-        return with_user_model(audience, partition, self.proposers.factors.width)
+    def with_model(self, batch: UserBatch, partition: Partition) -> UserBatch:
+        return with_user_model(batch, partition, self.proposers.factors.width)
 
-    def prepared(self, lists: Lists, audience: Audience, catalogue: Catalogue) -> tuple[Scorer, Audience]:
-        order, pool = Order(lists.heaps.shape[1], lists.cap), next(iter(catalogue))
+    def prepared(self, lists: Lists, batch: UserBatch, catalogue: Catalogue) -> tuple[Scorer, UserBatch]:
+        options, pool = ListOptions(lists.heaps.shape[1], lists.cap), next(iter(catalogue))
         if self.scored:
-            proposals = replace(self.scored[0], candidates=self.scored[0].propose(audience))
+            proposals = replace(self.scored[0], candidates=self.scored[0].propose(batch))
         else:
-            proposals = Proposals.made(self.proposers, order, audience, pool, self.log, self.log.idle_days)
+            proposals = Proposals.made(self.proposers, options, batch, pool, self.log, self.log.idle_days)
         scores = np.empty(len(proposals.candidates.places), np.float32)
         for entries, signals in proposals.signals():
             scores[entries] = self.reranker.score(signals)
         if proposals.shares:
             raise_to_shares(scores, proposals.candidates.starts, proposals.candidates.places, proposals.shares)
-        return replace(self, scored=(proposals, scores)), proposals.audience
+        return replace(self, scored=(proposals, scores)), proposals.batch
 
-    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
+    def offer(self, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
         assert self.scored
         if not _is_pool(block):
-            offer_ranking(lists, audience.personal, block.items, block.items["fallback"], True)
+            offer_ranking(lists, batch.personal, block.items, block.items["fallback"], True)
             return
         (proposals, scores), places = self.scored, self.scored[0].candidates.places
         offer_each(
@@ -83,7 +83,7 @@ class BlendScorer(Scorer):
             scores,
         )
 
-    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
+    def dense(self, batch: UserBatch, block: ItemBlock) -> DenseScores:
         assert self.scored
         (proposals, scores), items = self.scored, block.items
         others = BELOW_CANDIDATES + (
@@ -110,15 +110,15 @@ class BlendScorer(Scorer):
             starts, find(pool, items), candidates.starts, candidates.places, candidates.ranks, len(pool)
         )
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
+    def reasons(self, batch: UserBatch, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         by_creator, pool = listed["source"] == 1 + SOURCES.index("creator"), [next(iter(catalogue))]
         # An item from outside the pool came from the fallback, and gets no reason. Any other may stand in for it.
         items = np.where(listed["source"] > 0, listed["item"], pool[0].items["item"][0])
-        reasons = most_alike(lambda block: block.items["embedding"], audience, starts, items, by_creator, pool)
+        reasons = most_alike(lambda block: block.items["embedding"], batch, starts, items, by_creator, pool)
         assert self.scored
         if not (interests := self.scored[0].interests):
             return reasons
-        members, edges = pool[0].items["item"], (audience.history, audience.rows["works"])
+        members, edges = pool[0].items["item"], (batch.history, batch.rows["works"])
         keys = [each.rows.astype(np.int64) << 32 | find(members, each.columns["item"]) for each in edges]
         related = interests.most_alike(starts, find(members, items), np.unique(np.concatenate(keys)))
         return np.where((related >= 0) & ~by_creator, members[related], reasons)

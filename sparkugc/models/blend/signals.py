@@ -57,7 +57,7 @@ class ItemCounts:
         return _matrix(self, OF_ITEM | (OF_ITEM_WITH_TIMES if self._half_life else {}), ITEM_SIGNALS)
 
 
-class Histories(NamedTuple):
+class UserHistories(NamedTuple):
     """Some users as of `now` days before the cut. A refresh has their pairs outside the pool only as `older_` sums."""
 
     users: Arrays
@@ -77,7 +77,7 @@ class CandidatePairs(NamedTuple):
 
     starts: Array
     places: Array
-    histories: Histories
+    histories: UserHistories
     edges: csr_array  # each user's pairs and works, by place
     pool: ItemBlock
 
@@ -86,24 +86,24 @@ def _log_consumers(half_life: float, items: ItemCounts) -> Array:
     return np.log(items.decayed(half_life) + LEAST_COUNT)
 
 
-def _mainstream(of: Histories) -> Array:
+def _mainstream(of: UserHistories) -> Array:
     return of.mean(of.pool["signals"][of.in_pool.columns["place"], ITEM_SIGNALS.index("consumers")])
 
 
-def _idle(of: Histories) -> Array:
+def _idle(of: UserHistories) -> Array:
     latest = of.users["older_age"].copy()
     for edges in (of.pairs, of.works):
         np.minimum.at(latest, edges.rows, edges.columns["age"].astype(float))
     return _log_span(latest - of.now)
 
 
-def _activity(of: Histories) -> Array:
+def _activity(of: UserHistories) -> Array:
     pairs, users = of.pairs.columns, len(of.pairs.lengths)
     recent = decayed_counts(of.pairs.rows, pairs["age"], pairs["weight"], users, of.now, HALF_LIVES["week"])
     return np.log(recent + of.users["older_activity"] + 0.1)
 
 
-def _delay(of: Histories) -> Array:
+def _delay(of: UserHistories) -> Array:
     pairs = of.in_pool.columns
     born, met = (np.minimum(each, LONGEST * 100) for each in (of.pool["age"][pairs["place"]], pairs["age"]))
     return of.mean(_log_span(born - met))
@@ -123,14 +123,14 @@ OF_ITEM_WITH_TIMES: Signals[ItemCounts] = {
     "trend": lambda items: np.log(items.trend + LEAST_COUNT),
     **{f"consumers_{name}": partial(_log_consumers, days) for name, days in HALF_LIVES.items()},
 }
-OF_USER: Signals[Histories] = {
+OF_USER: Signals[UserHistories] = {
     "length": lambda of: np.log1p(of.pairs.lengths + of.users["older_pairs"]),
     "works": lambda of: np.log1p(of.works.lengths + of.users["older_works"]),
     "mainstream": _mainstream,
     "coverage": lambda of: of.users["coverage"],
     "role_similarity": lambda of: of.users["role_similarity"],
 }
-OF_USER_WITH_TIMES: Signals[Histories] = {"idle": _idle, "activity": _activity, "delay": _delay}
+OF_USER_WITH_TIMES: Signals[UserHistories] = {"idle": _idle, "activity": _activity, "delay": _delay}
 # Each gives one value for each candidate, or None where this log has no such signal.
 OF_CANDIDATE: dict[str, Callable[[CandidatePairs], Array | None]] = {"neighbour_lift": _neighbour_lift}
 
@@ -156,7 +156,7 @@ USUAL_MATCH = {"category_cosine": 1.0, "tags_cosine": 2.0, "text_cosine": 4.0, "
 ALL_SIGNALS = (*SIGNALS, *(f"{source}_rank" for source in CONTENT_SOURCES), *MATCH_SIGNALS)
 # The places of the signals that the reranker keeps or drops together.
 CONTENT_GROUPS = [
-    [place for place, name in enumerate(ALL_SIGNALS) if name.startswith(prefixes)]
+    [place for place, name in enumerate(ALL_SIGNALS) if name.startswith(prefixes) and name not in SIGNALS]
     for prefixes in (
         *FIELDS,
         "terms",
@@ -176,7 +176,7 @@ def add_creator_signals(signals: Array, works: Array, audience: Array) -> None:
     signals[..., ITEM_SIGNALS.index("creator_audience")] = np.log1p(audience / (works + 1))
 
 
-def user_signals(histories: Histories, has_times: bool) -> Array:
+def user_signals(histories: UserHistories, has_times: bool) -> Array:
     return _matrix(histories, OF_USER | (OF_USER_WITH_TIMES if has_times else {}), USER_SIGNALS)
 
 

@@ -10,19 +10,19 @@ from sparkugc.data.log import IndexedLog, Partition
 from sparkugc.engine.blocks import NO_CREATOR, Array, Arrays, Block, joined, select_rows, stacked
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.sparse import Ragged, distinct_sorted, expand, find, row_starts
+from sparkugc.engine.vectors import norms, unit_length
 from sparkugc.features.sample import is_sampled, sampled_share
 from sparkugc.models.blend.candidates import followed
 from sparkugc.models.blend.embeddings import MEAN_SWEEPS, Graph, LeastSquares, edges_before, user_means
 from sparkugc.models.blend.older_history import older_ties
 from sparkugc.models.blend.user_neighbours import Neighbours
-from sparkugc.retrieval.scan import Order
+from sparkugc.retrieval.scan import ListOptions
 from sparkugc.retrieval.shortage import count_short_lists
-from sparkugc.retrieval.tiles import norms, unit_length
 
 type Moments = tuple[float, ...]
 
 
-def describe_creators(moments: Moments, order: Order, index: Shared, partition: Partition) -> Iterator[Block]:
+def describe_creators(moments: Moments, options: ListOptions, index: Shared, partition: Partition) -> Iterator[Block]:
     """For the pool's items: the vector and the works of the creators who are here, and these users' pairs on any."""
     pool, first = joined(index.blocks()), partition.first("user")
     pairs, works = (partition.ragged(kind) for kind in ("pairs", "works"))
@@ -56,7 +56,7 @@ def describe_creators(moments: Moments, order: Order, index: Shared, partition: 
     yield from partition.to_users("fans", fans)
     if partition.received("targets"):
         yield partition.report(
-            "short", short_lists=count_short_lists(order, select_rows(pool, pool["shown"]), partition)
+            "short", short_lists=count_short_lists(options, select_rows(pool, pool["shown"]), partition)
         )
 
 

@@ -15,9 +15,9 @@ from sparkugc.engine.blocks import Block, joined, one
 from sparkugc.engine.engine import Blocks, Shared
 from sparkugc.engine.hashing import hash_fraction
 from sparkugc.engine.sparse import Ragged, distinct_sorted, find
+from sparkugc.engine.vectors import unit_length
 from sparkugc.models.factors.plan import Plan
 from sparkugc.models.factors.training_set import TrainingSet, split_pairs, to_owners
-from sparkugc.retrieval.tiles import unit_length
 
 # What counts is that most of a user's items have a vector. A larger sample or more steps gain little.
 SAMPLED_PAIRS, POPULAR_ITEMS, POWER_STEPS = 3_000_000, 2**18, 5

@@ -10,7 +10,7 @@ from sparkugc.engine.compiled import compiled
 from sparkugc.engine.sparse import find, find_unsorted
 from sparkugc.retrieval.eligibility import Searches, by_section
 from sparkugc.retrieval.lists import Lists, offer, score_key
-from sparkugc.retrieval.scan import NO_REASON, Audience, Catalogue, DenseScores, ItemBlock, Scorer
+from sparkugc.retrieval.scan import NO_REASON, Catalogue, DenseScores, ItemBlock, Scorer, UserBatch
 
 # At λ = 1 the odds are infinite.
 HIGHEST_SMOOTHING = 1 - 1e-6
@@ -34,30 +34,30 @@ class NaiveBayesScorer(Scorer):
     smoothing: float
     count_repeats: bool
 
-    def offer(self, lists: Lists, audience: Audience, block: ItemBlock) -> None:
+    def offer(self, lists: Lists, batch: UserBatch, block: ItemBlock) -> None:
         order = np.lexsort((block.items["item"], -block.items["prior"]))
-        order, searches = by_section(lists.rules, audience.personal, block.items, order)
+        order, searches = by_section(lists.rules, batch.personal, block.items, order)
         items = {name: block.items[name][order] for name in ("item", "creator", "prior", "whole")}
-        evidence = self._evidence(audience, ItemBlock(items, block.extra))
-        _scan(lists, audience.personal, searches, evidence, items["item"], items["creator"], items["prior"])
+        evidence = self._evidence(batch, ItemBlock(items, block.extra))
+        _scan(lists, batch.personal, searches, evidence, items["item"], items["creator"], items["prior"])
 
-    def dense(self, audience: Audience, block: ItemBlock) -> DenseScores:
-        items, evidence = block.items, self._evidence(audience, block)
+    def dense(self, batch: UserBatch, block: ItemBlock) -> DenseScores:
+        items, evidence = block.items, self._evidence(batch, block)
         places = np.arange(len(items["item"]))
         return lambda rows, columns: _dense(evidence, rows, places[columns], items["prior"])
 
-    def reasons(self, audience: Audience, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
+    def reasons(self, batch: UserBatch, starts: Array, listed: Arrays, catalogue: Catalogue) -> Array:
         """The history item with the largest term."""
         reasons = np.full(len(listed["item"]), NO_REASON, np.int32)
         for block in catalogue:
-            items, evidence = block.items, self._evidence(audience, block)
+            items, evidence = block.items, self._evidence(batch, block)
             places = find_unsorted(items["item"], listed["item"])
-            _find_largest_terms(reasons, starts, places, evidence, audience.history.columns["item"], len(items["item"]))
+            _find_largest_terms(reasons, starts, places, evidence, batch.history.columns["item"], len(items["item"]))
         return reasons
 
-    def _evidence(self, audience: Audience, block: ItemBlock) -> "Evidence":
+    def _evidence(self, batch: UserBatch, block: ItemBlock) -> "Evidence":
         counts, items = block.extra["neighbours"], block.items
-        history = find(counts["item"], audience.history.columns["item"])
+        history = find(counts["item"], batch.history.columns["item"])
         # Only the rows that some history reads are worked out. An item that the model lacks has no P(j).
         is_read = np.zeros(len(counts["item"]) + 1, bool)
         is_read[history] = True
@@ -67,12 +67,12 @@ class NaiveBayesScorer(Scorer):
         place = find_unsorted(items["item"], counts["candidate"][entries]) % np.int32(len(items["item"]) + 1)
         whole = np.append(np.where(items["whole"] > 0, items["whole"], np.inf), np.inf)
         lifts = (counts["users"][entries] / whole[place] / np.repeat(counts["p"], length)).astype(np.float32)
-        events, usual_odds = audience.history.columns["events"], _odds(np.array(self.smoothing))
+        events, usual_odds = batch.history.columns["events"], _odds(np.array(self.smoothing))
         return Evidence(
-            audience.history.starts,
+            batch.history.starts,
             history,
-            (events if self.count_repeats else events > 0) * audience.history.columns["weight"].astype(np.float64),
-            _odds(np.nan_to_num(audience.users["smoothing"], nan=self.smoothing)),
+            (events if self.count_repeats else events > 0) * batch.history.columns["weight"].astype(np.float64),
+            _odds(np.nan_to_num(batch.users["smoothing"], nan=self.smoothing)),
             float(usual_odds),
             np.append(0, np.cumsum(length)),
             place,
